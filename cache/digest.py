@@ -1,0 +1,44 @@
+"""The one hash function, and how keys are made with it."""
+
+from typing import IO, Any
+
+import msgspec
+from blake3 import blake3
+
+_DIGEST_BYTES = 20
+_THREADED_FROM_BYTES = 4 << 20
+_READ_BYTES = 8 << 20
+
+
+class Hasher:
+    """An incremental digest. It can stand in for a binary file that is being written."""
+
+    closed = False
+
+    def __init__(self) -> None:
+        self._state = blake3()
+
+    def write(self, data: Any) -> None:
+        """Takes anything that exposes a contiguous buffer."""
+        self._state.update(data if type(data) is bytes else memoryview(data).cast("B"))
+
+    def hex(self) -> str:
+        return self._state.hexdigest(_DIGEST_BYTES)
+
+
+def digest_bytes(data: Any) -> str:
+    view = memoryview(data).cast("B")
+    threads = blake3.AUTO if len(view) >= _THREADED_FROM_BYTES else 1
+    return blake3(view, max_threads=threads).hexdigest(_DIGEST_BYTES)
+
+
+def digest_stream(stream: IO[bytes]) -> str:
+    hasher = Hasher()
+    while chunk := stream.read(_READ_BYTES):
+        hasher.write(chunk)
+    return hasher.hex()
+
+
+def key_of(*parts: object) -> str:
+    """Names a combination of plain values: strings, bytes, numbers and nests of them."""
+    return digest_bytes(msgspec.msgpack.encode(parts))

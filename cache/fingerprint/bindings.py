@@ -1,0 +1,146 @@
+"""What a function's outside names stand for right now. The fingerprint and the snapshot both follow this."""
+
+import builtins
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from importlib import import_module
+from importlib.util import find_spec, resolve_name
+from types import CellType, FunctionType, ModuleType
+from typing import Any
+
+from oncemap.cache.fingerprint.bytecode import Access
+from oncemap.cache.fingerprint.code import Import, Reference, summarise
+from oncemap.cache.fingerprint.origins import library_version
+from oncemap.cache.fingerprint.rules import has_rule, type_names
+
+_NAMESPACE_READERS = ("globals", "eval", "exec")
+_RECORD_TYPES = ("argparse.Namespace", "types.SimpleNamespace")
+_NOT_CONTENT = re.compile(r"__(?!all__|version__|getattr__)\w+__")
+_NOTEBOOK_HISTORY = re.compile(r"_+|_i+|_i?\d+|_[iod]h|In|Out|exit|quit|open|get_ipython")
+
+
+@dataclass(frozen=True)
+class LibraryName:
+    """Something in a library, named without importing it."""
+
+    module: str
+
+
+class Unbound:
+    """Stands for a name that has no value."""
+
+
+@dataclass
+class Binding:
+    label: str
+    value: Any
+    path: tuple[Access, ...] = ()  # What is still to be looked up on the value.
+    is_used: bool = True
+    # Each namespace or cell on the way, with the name and the value found there.
+    hops: list[tuple[dict[str, Any] | CellType, str, Any]] = field(default_factory=list)
+    imports: list[ModuleType] = field(default_factory=list)
+
+
+def is_user_module(value: object) -> bool:
+    return isinstance(value, ModuleType) and not library_version(vars(value).get("__name__"))
+
+
+def module_content(namespace: dict[str, Any]) -> dict[str, Any]:
+    """All that a module defines, for when the code may reach any of it."""
+    is_notebook = "get_ipython" in namespace
+    return {
+        name: namespace[name]
+        for name in sorted(namespace)
+        if not _NOT_CONTENT.fullmatch(name) and not (is_notebook and _NOTEBOOK_HISTORY.fullmatch(name))
+    }
+
+
+def bindings(function: FunctionType) -> Iterator[Binding]:
+    """One for each reference of the function's code, in order; then its whole module, if it can reach that."""
+    references = summarise(function.__code__).references
+    namespace = function.__globals__
+    for reference in references:
+        binding = _bind(function, reference)
+        _look_through_modules(binding)
+        yield binding
+    if any(ref.source in _NAMESPACE_READERS and ref.source not in namespace for ref in references):
+        for name, value in module_content(namespace).items():
+            yield Binding(name, value, (Access(True, name),), hops=[(namespace, name, value)])
+
+
+def cells(function: FunctionType) -> dict[str, CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
+def content_of(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return Unbound
+
+
+def plain_member(value: Any, access: Access) -> Any:
+    """The member that `access` finds if no code runs to find it, or else Unbound."""
+    kind: Any = type(value)
+    if access.is_item:
+        return value.get(access.key, Unbound) if kind is dict else Unbound
+    on_class = next((vars(base)[access.key] for base in kind.__mro__ if access.key in vars(base)), None)
+    is_record = type_names(kind)[0] in _RECORD_TYPES or (
+        not library_version(kind.__module__)
+        and kind.__getattribute__ is object.__getattribute__
+        and not hasattr(kind, "__setstate__")
+        and not hasattr(on_class, "__set__")
+        and not has_rule(kind)
+    )
+    return getattr(value, "__dict__", {}).get(access.key, Unbound) if is_record else Unbound
+
+
+def _bind(function: FunctionType, reference: Reference) -> Binding:
+    name = reference.source
+    if reference.kind == "import":
+        return _import(function, name, reference)
+    home: dict[str, Any] | CellType
+    if reference.kind == "cell":
+        home = cells(function)[name]
+        value, label = content_of(home), name
+    else:
+        home = function.__globals__
+        value, label = home.get(name, Unbound), f"global {name}"
+    binding = Binding(label, value, reference.path, reference.is_used)
+    if value is not Unbound:
+        binding.hops.append((home, name, value))
+    elif reference.kind == "global":
+        binding.value = getattr(builtins, name, Unbound)
+    return binding
+
+
+def _import(function: FunctionType, source: Import, reference: Reference) -> Binding:
+    binding = Binding(f"import {source.module}", Unbound, reference.path, reference.is_used)
+    try:
+        name = resolve_name("." * source.level + source.module, function.__globals__.get("__package__"))
+        top = name.partition(".")[0]
+        if library_version(top):
+            binding.value = LibraryName(name if source.names else top)
+        elif top in sys.modules or find_spec(top):
+            # The user's module has to be read to be hashed, so it is imported now and not at the first row.
+            __import__(name, fromlist=source.names)
+            parts = name.split(".")
+            binding.imports = [import_module(".".join(parts[: end + 1])) for end in range(len(parts))]
+            binding.value = binding.imports[-1 if source.names else 0]
+    except ImportError:
+        pass  # The function meets the same error when it runs, and may handle it.
+    return binding
+
+
+def _look_through_modules(binding: Binding) -> None:
+    """Narrows `utils.clean` to that one function, so that its neighbours do not count."""
+    while is_user_module(binding.value) and binding.path and not binding.path[0].is_item:
+        module, name = binding.value, binding.path[0].key
+        if name == "__dict__":
+            return
+        binding.value = getattr(module, name, Unbound)
+        binding.label = f"{module.__name__}.{name}"
+        binding.path = binding.path[1:]
+        binding.hops.append((vars(module), name, binding.value))

@@ -1,0 +1,211 @@
+"""Finds functions that carry state from one call to the next.
+
+Memos and counters that nobody reads are harmless. A set of rows seen so far, or a running total, makes a
+row's result depend on the rows before it.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
+
+from oncemap.cache.fingerprint.bindings import Unbound, cells, content_of, is_user_module
+from oncemap.cache.fingerprint.bytecode import Op, Scope, is_captured, scopes
+from oncemap.cache.fingerprint.rules import type_names
+from oncemap.cache.fingerprint.walker import Fingerprint
+
+# Using one of these changes it.
+_SELF_ADVANCING = frozenset(
+    {
+        "random.Random",
+        "numpy.random._generator.Generator",
+        "numpy.random.mtrand.RandomState",
+        "torch._C.Generator",
+        "torch.Generator",
+    }
+)
+_CONTAINERS = (list, set, dict, deque, bytearray)
+_ADDING = frozenset({"add", "append", "appendleft", "extend", "insert", "update", "subtract"})
+_REMOVING = frozenset({"clear", "discard", "remove", "reverse", "rotate", "sort"})
+_TAKING = frozenset({"pop", "popitem", "popleft"})
+_CONSTRUCTORS = ("__init__", "__new__", "__post_init__", "__setstate__", "__init_subclass__")
+_FIRST_IN_PLACE_OPERATOR = 13
+
+
+class _How(Enum):
+    ASSIGN = auto()  # x = …
+    PUT = auto()  # x[k] = …
+    CHANGE = auto()  # x += …, x.append(…)
+    TEST = auto()  # x is None, if x
+    CONTAINS = auto()  # k in x
+    FETCH = auto()  # x[k], x.get(k)
+    READ = auto()
+
+
+_WRITES = (_How.ASSIGN, _How.PUT, _How.CHANGE)
+
+
+class _Use(NamedTuple):
+    how: _How
+    scope: Scope
+    at: int
+
+
+@dataclass
+class HiddenState:
+    changed: list[str] = field(default_factory=list)  # every place that is written
+    carried: list[str] = field(default_factory=list)  # decides later rows
+    discarded: list[str] = field(default_factory=list)  # written and never read
+    memoising: list[CodeType] = field(default_factory=list)  # code whose work later calls reuse
+
+
+def find_hidden_state(found: Fingerprint) -> HiddenState:
+    state = HiddenState()
+    for label, instance in found.instances:
+        kind = type(instance)
+        if not _SELF_ADVANCING.isdisjoint(type_names(kind)) or _is_iterator(instance):
+            state.carried.append(label.removeprefix("global "))
+        elif wrapped := _memoised_function(instance):
+            state.memoising.append(wrapped.__code__)
+    uses: dict[tuple[int, str], list[_Use]] = defaultdict(list)
+    receivers = _receivers(found)
+    for function in found.functions:
+        for scope in scopes(function.__code__):
+            for place, use in _uses_in(function, scope, receivers.get(function, Unbound)):
+                uses[place].append(use)
+    written = {place: found for place, found in uses.items() if any(use.how in _WRITES for use in found)}
+    tests = [use for found in written.values() for use in found if use.how is _How.TEST]
+    for (_, name), place_uses in written.items():
+        writes = [use for use in place_uses if use.how in _WRITES]
+        state.changed.append(name)
+        state.memoising += [use.scope.code for use in writes]
+        if len(writes) == len(place_uses):
+            state.discarded.append(name)
+        elif not all(_fills_a_memo(write, place_uses, tests) for write in writes):
+            state.carried.append(name)
+    return state
+
+
+def _is_iterator(value: object) -> bool:
+    # Streams are iterators too, but the only ones that get this far are stdout and stderr.
+    return hasattr(type(value), "__next__") and not hasattr(value, "fileno")
+
+
+def _memoised_function(value: Any) -> FunctionType | None:
+    attribute = {"_lru_cache_wrapper": "__wrapped__", "cached_property": "func"}.get(type(value).__name__)
+    inner = attribute and getattr(value, attribute, None)
+    return inner if isinstance(inner, FunctionType) else None
+
+
+def _receivers(found: Fingerprint) -> dict[FunctionType, Any]:
+    """For each method, an object that was captured and so outlives a call."""
+    receivers = {}
+    for kind, instance in {type(instance): instance for _, instance in found.instances}.items():
+        for base in kind.__mro__:
+            for name, member in vars(base).items():
+                method = member.fget if isinstance(member, property) else member
+                if isinstance(method, FunctionType) and name not in _CONSTRUCTORS:
+                    receivers[method] = instance
+    return receivers
+
+
+def _uses_in(function: FunctionType, scope: Scope, receiver: Any) -> Iterator[tuple[tuple[int, str], _Use]]:
+    """Each use of a place that outlives the call: a captured variable, or an attribute of a captured object."""
+    ops, code = scope.ops, function.__code__
+    self_name = code.co_varnames[0] if code.co_argcount and receiver is not Unbound else None
+    for index, op in enumerate(ops):
+        owner: Any
+        if is_captured(op, scope):
+            owner = cells(function)[op.arg] if op.is_variable else function.__globals__
+            value = content_of(owner) if op.is_variable else owner.get(op.arg, Unbound)
+        elif op.is_variable and op.arg == self_name and scope.owners[op.arg] == 0:
+            owner = value = receiver
+        else:
+            continue
+        name, at = op.arg, index + 1
+        if not op.name.startswith("LOAD"):
+            # The store of `x += 1` is counted at its load.
+            if not _is_in_place(ops[index - 1]):
+                yield (id(owner), name), _Use(_How.ASSIGN, scope, index)
+            continue
+        while ops[at].name == "LOAD_ATTR" and not isinstance(value, _CONTAINERS):
+            owner, name = _holder(value), ops[at].arg
+            value, at = getattr(value, "__dict__", {}).get(name, _class_attribute(value, name)), at + 1
+        if ops[at].name == "STORE_ATTR":
+            yield (id(_holder(value)), ops[at].arg), _Use(_How.ASSIGN, scope, index)
+        elif ops[at][:2] == ("COPY", 1) and ops[at + 1].name == "LOAD_ATTR":
+            yield (id(_holder(value)), ops[at + 1].arg), _Use(_How.CHANGE, scope, index)
+        else:
+            for how in _classify(ops, at, value):
+                yield (id(owner), name), _Use(how, scope, index)
+
+
+def _holder(value: Any) -> Any:
+    return vars(value) if is_user_module(value) else value
+
+
+def _class_attribute(value: Any, name: str) -> Any:
+    return next((vars(base)[name] for base in type(value).__mro__ if name in vars(base)), Unbound)
+
+
+def _is_in_place(op: Op) -> bool:
+    return op.name == "BINARY_OP" and op.arg >= _FIRST_IN_PLACE_OPERATOR
+
+
+def _classify(ops: Sequence[Op], at: int, value: Any) -> list[_How]:
+    """What the operations from `at` on do with the value that was just loaded."""
+    op = ops[at]
+    if op.name == "LOAD_ATTR":
+        if op.arg in _ADDING or op.arg in _REMOVING:
+            return [_How.CHANGE]
+        if op.arg in _TAKING:
+            return [_How.CHANGE, _How.READ]
+        if op.arg == "setdefault":
+            return [_How.PUT, _How.FETCH]
+        return [_How.FETCH if op.arg == "get" else _How.READ]
+    if op.name == "CONTAINS_OP":
+        return [_How.CONTAINS]
+    if op.name in ("TO_BOOL", "UNARY_NOT") or "JUMP" in op.name or ops[at + 1].name == "IS_OP":
+        return [_How.TEST]
+    depth = 0
+    for index in range(at, len(ops)):
+        op = ops[index]
+        if depth == 1:
+            if op.name == "STORE_SUBSCR":
+                return [_How.PUT]
+            if op.name == "DELETE_SUBSCR" or op[:2] == ("COPY", 2) or _is_in_place(op):
+                return [_How.CHANGE]
+            if op.name == "BINARY_SUBSCR":
+                after = ops[index + 1]
+                if after.name == "LOAD_ATTR" and after.arg in _ADDING:
+                    return [_How.CHANGE]
+                # A defaultdict's factory that is no plain type may number the keys as they come.
+                numbers_keys = not isinstance(getattr(value, "default_factory", None) or list, type)
+                return [_How.PUT, _How.FETCH] if numbers_keys else [_How.FETCH]
+        depth += op.effect
+        if depth < 1:
+            break
+    return [_How.READ]
+
+
+def _fills_a_memo(write: _Use, uses: list[_Use], tests: list[_Use]) -> bool:
+    """Whether a write happens only while the place is unset, or only for a key that is missing."""
+    if any(_can_skip(test, write) for test in tests):
+        return True
+    kinds = {use.how for use in uses}
+    if write.how is not _How.PUT or _How.FETCH not in kinds or _How.READ in kinds:
+        return False
+    guards = [use for use in uses if use.how in (_How.CONTAINS, _How.FETCH)]
+    return any(guard.at == write.at or _can_skip(guard, write) for guard in guards)
+
+
+def _can_skip(guard: _Use, write: _Use) -> bool:
+    if guard.scope.code is not write.scope.code or guard.at >= write.at:
+        return False
+    between = write.scope.ops[guard.at : write.at]
+    first_jump = next((op for op in between if op.is_jump), None)
+    if first_jump is not None and first_jump.arg > write.at:
+        return True
+    return any(op.name in ("RETURN_VALUE", "PUSH_EXC_INFO", "JUMP_BACKWARD") for op in between)

@@ -1,0 +1,283 @@
+"""How to hash the types for which pickle's view is missing, unstable or slow. One rule for each."""
+
+import os
+import sys
+from collections.abc import Callable
+from functools import cache
+from types import ModuleType
+from typing import Any, NamedTuple, TypeVar
+
+from oncemap.cache.digest import digest_bytes
+from oncemap.cache.fingerprint.origins import is_library_name
+
+T = TypeVar("T")
+Essence = tuple[Any, ...]
+Rule = Callable[[Any], Essence | None]
+
+
+class Named(NamedTuple):
+    """Something that a library's version and a name say all about."""
+
+    module: str
+    name: str
+
+
+class IfMentioned(NamedTuple):
+    """A value that counts only if the hashed code has one of `words` as an attribute or a string."""
+
+    words: tuple[str, ...]
+    get: Callable[..., Any]
+    if_introspected: bool = False  # or if it uses `inspect` and the like
+    if_keywords_spread: bool = False  # or if it passes on keywords that cannot be seen
+    is_indirect: bool = False  # Nothing else refers to the value, so it has to be sent along.
+
+
+# By qualified name, so that no library is imported for the sake of its rule.
+_BUILT_IN: dict[str, Rule] = {}
+_REGISTERED: dict[type, Callable[[Any], object]] = {}
+
+# Their state never decides a row.
+LOCKS = ("_thread.lock", "_thread.RLock", "threading.Condition", "threading.Semaphore", "threading.Event")
+PROGRESS_BARS = ("tqdm.std.tqdm",)
+
+
+def register_fingerprint(kind: type[T], describe: Callable[[T], object]) -> None:
+    """Hashes instances of `kind` and its subclasses by their class and `describe(instance)`, not their state.
+
+    A class of your own can define a method `__fingerprint__(self)` to the same effect.
+    """
+    _REGISTERED[kind] = describe
+
+
+@cache
+def type_names(kind: Any) -> tuple[str, ...]:
+    return tuple(f"{base.__module__}.{base.__qualname__}" for base in kind.__mro__)
+
+
+def has_rule(kind: type) -> bool:
+    return _hook_for(kind) is not None or any(name in _BUILT_IN for name in type_names(kind))
+
+
+def essence(value: Any) -> Essence | None:
+    """The values to hash in the object's place, or None if there is no rule for it."""
+    kind: Any = type(value)
+    if hook := _hook_for(kind):
+        return (kind, hook(value))
+    for name in type_names(kind):
+        if name in _BUILT_IN and (found := _BUILT_IN[name](value)) is not None:
+            return (name, *found)
+    return None
+
+
+def _hook_for(kind: type) -> Callable[[Any], object] | None:
+    registered = (_REGISTERED[base] for base in kind.__mro__ if base in _REGISTERED)
+    return next(registered, None) or getattr(kind, "__fingerprint__", None)
+
+
+def _rule(*names: str) -> Callable[[Rule], Rule]:
+    def add(rule: Rule) -> Rule:
+        _BUILT_IN.update(dict.fromkeys(names, rule))
+        return rule
+
+    return add
+
+
+@_rule(*LOCKS, *PROGRESS_BARS, "logging.Logger", "logging.LoggerAdapter", "loguru._logger.Logger")
+def _stateless(value: Any) -> Essence:
+    return ()
+
+
+@_rule("_io._IOBase", "io.IOBase")
+def _standard_stream(stream: Any) -> Essence | None:
+    return () if stream in (sys.stdout, sys.stderr) else None
+
+
+@_rule("os._Environ")
+def _environment(environment: Any) -> Essence | None:
+    # The variables that are read count as inputs; the others do not count.
+    return (Named("os", "environ"),) if environment is os.environ else None
+
+
+def global_generator(value: object) -> str | None:
+    """The module whose functions draw from this random generator, if any."""
+    if value is getattr(sys.modules.get("random"), "_inst", ...):
+        return "random"
+    return "numpy.random" if value is getattr(sys.modules.get("numpy.random.mtrand"), "_rand", ...) else None
+
+
+@_rule("builtins.method", "builtins.builtin_function_or_method")
+def _method(method: Any) -> Essence:
+    owner = method.__self__
+    if module := global_generator(owner):
+        return (Named(module, method.__name__),)
+    if hasattr(method, "__func__"):
+        return (method.__func__, owner)
+    if owner is None or isinstance(owner, ModuleType) or type(owner).__name__ == "PyCapsule":
+        return (Named(method.__module__ or "builtins", method.__qualname__),)
+    return (method.__name__, owner)
+
+
+def is_single_dispatch(function: Any) -> bool:
+    return bool(function.__code__.co_qualname == "singledispatch.<locals>.wrapper")
+
+
+@_rule("builtins.function")
+def _single_dispatch(function: Any) -> Essence | None:
+    return (dict(function.registry),) if is_single_dispatch(function) else None
+
+
+@_rule("functools._lru_cache_wrapper")
+def _memoised(wrapper: Any) -> Essence:
+    if is_library_name(wrapper):
+        return (Named(wrapper.__module__, wrapper.__qualname__),)
+    return (wrapper.__wrapped__,)
+
+
+@_rule("builtins.staticmethod", "builtins.classmethod")
+def _decorated_method(method: Any) -> Essence:
+    return (type(method), method.__func__)
+
+
+@_rule("builtins.property")
+def _property(value: Any) -> Essence:
+    return (type(value), value.fget, value.fset, value.fdel)
+
+
+@_rule("functools.cached_property")
+def _cached_property(value: Any) -> Essence:
+    return (value.func,)
+
+
+@_rule("builtins.mappingproxy", "weakref.WeakKeyDictionary", "weakref.WeakValueDictionary")
+def _mapping_view(mapping: Any) -> Essence:
+    return (dict(mapping),)
+
+
+@_rule("builtins.dict_keys", "builtins.dict_values", "builtins.dict_items")
+def _dict_view(view: Any) -> Essence:
+    return (list(view),)
+
+
+@_rule("weakref.ReferenceType")
+def _weak_reference(reference: Any) -> Essence:
+    return (reference(),)
+
+
+@_rule("_thread._local")
+def _thread_local(local: Any) -> Essence:
+    return (type(local), vars(local))
+
+
+@_rule("builtins.memoryview")
+def _memory(view: Any) -> Essence:
+    return (view.format, view.shape, view.tobytes())
+
+
+@_rule("_struct.Struct")
+def _struct(packer: Any) -> Essence:
+    return (packer.format,)
+
+
+@_rule("enum.Enum")
+def _enum_member(member: Any) -> Essence:
+    state = {name: value for name, value in vars(member).items() if name != "_inverted_"}
+    return (type(member), state)
+
+
+@_rule("dataclasses.Field")
+def _dataclass_field(field: Any) -> Essence:
+    kept = {name: getattr(field, name) for name in field.__slots__ if name != "type"}
+    return (kept, IfMentioned(("type",), lambda: field.type, True))
+
+
+@_rule("typing.TypeVar", "typing.ParamSpec", "typing.TypeVarTuple", "typing.NewType")
+def _type_variable(variable: Any) -> Essence:
+    return (variable.__name__, getattr(variable, "__supertype__", None))
+
+
+@_rule("typing.ForwardRef")
+def _forward_reference(reference: Any) -> Essence:
+    return (reference.__forward_arg__,)
+
+
+@_rule("pydantic._internal._decorators.Decorator")
+def _pydantic_decorator(decorator: Any) -> Essence:
+    # Its `cls_ref` holds an address.
+    return (decorator.cls_var_name, decorator.func, decorator.info)
+
+
+@_rule("numpy.ndarray")
+def _numpy_array(array: Any) -> Essence | None:
+    numpy = sys.modules["numpy"]
+    if type(array) not in (numpy.ndarray, numpy.memmap):
+        return None
+    if array.dtype.hasobject:
+        return (array.dtype, array.shape, array.ravel().tolist())
+    return (array.dtype, array.shape, _digest_array(array))
+
+
+def _digest_array(array: Any) -> str:
+    flat = sys.modules["numpy"].ascontiguousarray(array).reshape(-1)
+    return digest_bytes(flat.view("uint8") if flat.nbytes else b"")
+
+
+@_rule("torch.Tensor")
+def _torch_tensor(tensor: Any) -> Essence | None:
+    torch = sys.modules["torch"]
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta:
+        return None
+    flat = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous().reshape(-1)
+    content = _digest_array(flat.view(torch.uint8).numpy()) if flat.numel() else ""
+    # The device's number is left out: which GPU holds a model does not change its results.
+    kind = (str(tensor.dtype), tuple(tensor.shape), tensor.device.type, tensor.requires_grad)
+    return (type(tensor), kind, content, vars(tensor))
+
+
+@_rule("torch.storage.TypedStorage", "torch.storage.UntypedStorage")
+def _torch_storage(storage: Any) -> Essence:
+    # Pickle names a storage by its address.
+    torch = sys.modules["torch"]
+    raw = getattr(storage, "_untyped_storage", storage)
+    content = torch.empty(0, dtype=torch.uint8, device=raw.device).set_(raw)
+    return (str(getattr(storage, "dtype", "")), content)
+
+
+@_rule("pyarrow.lib.Buffer")
+def _arrow_buffer(buffer: Any) -> Essence:
+    return (digest_bytes(buffer) if buffer.size else "",)
+
+
+@_rule("pandas.DataFrame", "pandas.core.frame.DataFrame")
+def _pandas_frame(frame: Any) -> Essence:
+    # Pickle shows how pandas groups the columns in memory, which changes with use.
+    return (type(frame), frame.columns, frame.index, [column.array for _, column in frame.items()], frame.attrs)
+
+
+def _without(state: dict[str, Any], where_from: tuple[str, ...], scratch: tuple[str, ...] = ()) -> Essence:
+    """Leaves out where a pretrained object was loaded from, unless the code asks for that."""
+    dropped = {name: value for name, value in state.items() if name in where_from or name.endswith("_file")}
+    kept = {name: state[name] for name in sorted(state) if name not in dropped and name not in scratch}
+    return (kept, IfMentioned((*where_from, *dropped), lambda: dropped))
+
+
+@_rule("transformers.tokenization_utils_base.PreTrainedTokenizerBase")
+def _transformers_tokenizer(tokenizer: Any) -> Essence:
+    state = dict(tokenizer.__getstate__())
+    described: list[Any] = [type(tokenizer)]
+    if hasattr(state.get("_tokenizer"), "to_str"):
+        backend = state.pop("_tokenizer")
+        # Each call sets the padding and truncation, which come first, from its own arguments.
+        last_call, marker, rest = backend.to_str().partition('"added_tokens":')
+        described += [type(backend), marker + rest if marker else last_call]
+        described.append(IfMentioned(("backend_tokenizer", "_tokenizer"), lambda: last_call))
+        if isinstance(state.get("_vocab"), dict):
+            state["_vocab"] = IfMentioned(("_vocab",), lambda: sorted(tokenizer._vocab.items()))
+    where_from = ("name_or_path", "is_local", "local_files_only", "files_loaded")
+    described += _without(state.pop("init_kwargs", {}), where_from, ("vocab", "merges", "token"))
+    scratch = ("deprecation_warnings", "_in_target_context_manager", "cache", "verbose")
+    return (*described, *_without(state, where_from, scratch))
+
+
+@_rule("transformers.configuration_utils.PreTrainedConfig", "transformers.modeling_utils.PreTrainedModel")
+def _transformers_model(model: Any) -> Essence:
+    return (type(model), *_without(vars(model), ("name_or_path", "_name_or_path", "_commit_hash")))

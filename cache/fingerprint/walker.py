@@ -1,0 +1,427 @@
+"""Walks a value and all that it reaches, and digests what it finds."""
+
+import copyreg
+import marshal
+import re
+import sys
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from importlib import import_module
+from pathlib import PurePath
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from msgspec import Struct
+
+from oncemap.cache.digest import Hasher, key_of
+from oncemap.cache.fingerprint import rules
+from oncemap.cache.fingerprint.bindings import (
+    Binding,
+    LibraryName,
+    Unbound,
+    bindings,
+    cells,
+    content_of,
+    is_user_module,
+    module_content,
+    plain_member,
+)
+from oncemap.cache.fingerprint.classes import class_content
+from oncemap.cache.fingerprint.code import summarise
+from oncemap.cache.fingerprint.origins import PYTHON, is_library_name, library_version
+
+_PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
+_IMMUTABLE_TYPE = 1 << 8  # in `type.__flags__`; only compiled classes have it
+_MAX_NOTED_STRINGS = 256  # of one container; larger ones are data, not names
+_SECRET_NAME = re.compile(r"secret|passw|credential|(?<![a-z])(key|token|pin|salt|auth)(?![a-z])", re.IGNORECASE)
+_INTROSPECTION = ("inspect.", "builtins.locals", "builtins.vars", "builtins.eval", "typing.get_type_hints")
+_DYNAMIC_IMPORTS = ("importlib.import_module", "builtins.__import__")
+
+
+class FingerprintError(TypeError):
+    """A value that a step depends on cannot be hashed, or cannot be sent to workers."""
+
+    @classmethod
+    def at(cls, trail: Iterable[str], value: object, action: str, cause: BaseException) -> "FingerprintError":
+        kind = type(value).__qualname__
+        return cls(
+            f"Cannot {action} {' → '.join(trail)}, a {kind}: {cause}\n"
+            "  If it is a connection, a file or another live resource, create it inside the function; a "
+            "helper under @functools.cache creates it once per worker.\n"
+            "  If it is part of your own class, leave it out in __getstate__. If only the hash fails, see "
+            "oncemap.register_fingerprint."
+        )
+
+
+class Part(Struct, frozen=True, array_like=True):
+    """One named ingredient of a fingerprint, kept to say later what has changed."""
+
+    digest: str
+    shown: str | None = None  # Only numbers and the like: a string may be a secret.
+
+    @classmethod
+    def of(cls, name: str, digest: str, value: object) -> "Part":
+        is_harmless = value is None or type(value) in (bool, int, float)
+        return cls(digest, repr(value) if is_harmless and not _SECRET_NAME.search(name) else None)
+
+
+@dataclass
+class Fingerprint:
+    """A digest, and what was met on the way to it."""
+
+    digest: str = ""
+    parts: dict[str, Part] = field(default_factory=dict)
+    libraries: dict[str, str] = field(default_factory=dict)  # module -> version
+    library_names: set[str] = field(default_factory=set)  # such as "os.environ.get"
+    functions: list[FunctionType] = field(default_factory=list)  # the user's
+    instances: list[tuple[str, Any]] = field(default_factory=list)  # label, object that is not plain data
+    words: set[str] = field(default_factory=set)  # strings and attribute names
+    paths: set[str] = field(default_factory=set)  # constants and variables that might name a file
+    indirect: list[Any] = field(default_factory=list)  # modules and classes that are only found at run time
+
+    def absorb(self, other: "Fingerprint") -> None:
+        """Adds what another walk met. The digest and the parts stay."""
+        self.libraries |= other.libraries
+        self.library_names |= other.library_names
+        self.functions += [function for function in other.functions if function not in self.functions]
+        self.instances += other.instances
+        self.words |= other.words
+        self.paths |= other.paths
+        self.indirect += other.indirect
+
+
+def examine(value: object, name: str | None = None) -> Fingerprint:
+    walker = Walker()
+    label = name or getattr(value, "__name__", None) or type(value).__name__
+    try:
+        walker.walk(value, str(label))
+    except RecursionError:
+        raise FingerprintError(
+            f"Cannot hash {' → '.join(walker.trail[:6])} → …: it is nested deeper than Python's recursion limit."
+        ) from None
+    return walker.found
+
+
+class Walker:
+    """Each function, class and captured value is a part with a digest of its own.
+
+    Which part refers to which is kept apart, in `_links`, so that one edit changes one part.
+    """
+
+    def __init__(self) -> None:
+        self.found = Fingerprint()
+        self.trail: list[str] = []
+        self._hasher = Hasher()
+        self._digests: list[str] = []
+        self._links: list[int] = []
+        self._seen: dict[int, tuple[int, Any]] = {}  # Holding the object keeps its id from being reused.
+        self._pending: deque[tuple[Any, list[str]]] = deque()
+        self._optional: list[tuple[rules.IfMentioned, list[str]]] = []
+        self._spreads_keywords = False
+
+    def walk(self, value: object, label: str) -> None:
+        self.trail = [label]
+        if isinstance(value, str | PurePath):
+            self.found.paths.add(str(value))
+        with self._part(None if isinstance(value, FunctionType) else label):
+            self.visit(value)
+        while self._pending or self._take_optional() or self._take_dynamic_imports():
+            while self._pending:
+                definition, self.trail = self._pending.popleft()
+                self._define(definition)
+        for version in set(self.found.libraries.values()):
+            name, _, number = version.partition(" ")
+            self.found.parts[f"library {name}"] = Part(key_of(version), number[:24])
+        self.found.digest = key_of(self._digests, self._links)
+
+    def visit(self, value: Any, label: str | None = None) -> None:
+        kind = type(value)
+        if kind in _PLAIN:
+            if kind is str and len(value) < _MAX_NOTED_STRINGS:
+                self.found.words.add(value)
+            self._emit(value)
+            return
+        if label is not None:
+            self.trail.append(label)
+        if kind is tuple:
+            self._visit_items("tuple", value)
+        elif kind is rules.IfMentioned:
+            self._optional.append((value, [*self.trail]))
+        elif kind is rules.Named:
+            self._library(value.module, value.name)
+        elif isinstance(value, ModuleType) and not is_user_module(value):
+            self._library(value.__name__, "")
+        elif isinstance(value, type | FunctionType) and _is_known_by_name(value):
+            self._library(value.__module__, value.__qualname__)
+        elif id(value) in self._seen:
+            self._link(value)
+        elif isinstance(value, type | FunctionType | ModuleType):
+            self._link(value)
+            self._pending.append((value, [*self.trail]))
+        else:
+            self._seen[id(value)] = (len(self._seen), value)
+            self._visit_content(value)
+        if label is not None:
+            self.trail.pop()
+
+    def _emit(self, plain: Any) -> None:
+        # marshal keeps 1, 1.0 and True apart. Version 2 does not follow object identity.
+        self._hasher.write(marshal.dumps(plain, 2))
+
+    def _link(self, value: Any) -> None:
+        self._links.append(self._seen.setdefault(id(value), (len(self._seen), value))[0])
+        self._emit(["link"])
+
+    def _library(self, module: str, name: str) -> None:
+        version = library_version(module) or PYTHON
+        dotted = f"{module}.{name}".rstrip(".")
+        self.found.libraries[module] = version
+        self.found.library_names.add(dotted)
+        self._emit(["library", dotted])
+        self._digests.append(version)
+
+    def _visit_content(self, value: Any) -> None:
+        kind = type(value)
+        if kind is list:
+            self._visit_items("list", value)
+        elif kind is dict:
+            self._visit_dict(value)
+        elif kind is set or kind is frozenset:
+            self._visit_items(kind.__name__, self._in_stable_order(value))
+        elif kind is CodeType:
+            self._emit(["code", summarise(value).digest, value.co_names])
+        else:
+            self.found.instances.append((self.trail[-1], value))
+            try:
+                essence = rules.essence(value) or self._reduce(value)
+            except (FingerprintError, RecursionError):
+                raise
+            except Exception as error:
+                raise FingerprintError.at(self.trail, value, "hash", error) from None
+            self._emit(["object", len(essence)])
+            for item in essence:
+                self._visit_state(item)
+
+    def _visit_state(self, item: Any) -> None:
+        # Rules and __reduce__ make their containers anew or hand out the object's own: identity says nothing.
+        if type(item) is dict:
+            self._visit_dict(item, attributes=True)
+        else:
+            self.visit(item)
+
+    def _reduce(self, value: Any) -> tuple[Any, ...]:
+        """What pickle would rebuild the object from, and so all that a worker gets of it."""
+        reducer = copyreg.dispatch_table.get(type(value))
+        reduced: Any = reducer(value) if reducer else value.__reduce_ex__(4)
+        if isinstance(reduced, str):
+            module = getattr(value, "__module__", None) or type(value).__module__
+            return (rules.Named(module, reduced), type(value))
+        build, arguments, state, items, pairs, *_ = (*reduced, None, None, None)
+        if isinstance(value, set | frozenset):
+            arguments = (set(value),)
+        return (type(value), build, arguments, state, items and list(items), pairs and list(pairs))
+
+    def _visit_items(self, tag: str, items: Collection[Any]) -> None:
+        if self._emit_if_plain(tag, items):
+            return
+        self._emit([tag, len(items)])
+        for index, item in enumerate(items):
+            self.visit(item, None if tag == "tuple" else f"[{index}]")
+
+    def _visit_dict(self, mapping: dict[Any, Any], attributes: bool = False) -> None:
+        self._visit_items("keys", list(mapping))
+        if self._emit_if_plain("values", list(mapping.values())):
+            return
+        for key, item in list(mapping.items()):
+            # Keys can be data, and so secret; names of attributes are not.
+            is_name = isinstance(key, str) and key.isidentifier() and len(key) < 32
+            self.visit(item, str(key) if attributes else f"[{key!r}]" if is_name else "[…]")
+
+    def _emit_if_plain(self, tag: str, items: Collection[Any]) -> bool:
+        if not _PLAIN.issuperset(map(type, items)):
+            return False
+        if len(items) <= _MAX_NOTED_STRINGS:
+            self.found.words.update(item for item in items if type(item) is str)
+        self._emit([tag, items])
+        return True
+
+    def _in_stable_order(self, items: Collection[Any]) -> list[Any]:
+        kinds = set(map(type, items))
+        if kinds in ({str}, {int}, {bytes}):
+            return sorted(items)
+        if kinds <= _PLAIN:
+            return sorted(items, key=lambda item: marshal.dumps(item, 2))
+        return sorted(items, key=self._digest_alone)
+
+    def _digest_alone(self, item: Any) -> str:
+        walker = Walker()
+        # What is already being walked is only linked to, so a cycle through the set ends.
+        walker._seen = _Overlay(self._seen)
+        walker.walk(item, " → ".join(self.trail))
+        return walker.found.digest
+
+    @contextmanager
+    def _part(self, name: str | None, value: object = ...) -> Iterator[None]:
+        outer, self._hasher = self._hasher, Hasher()
+        yield
+        digest, self._hasher = self._hasher.hex(), outer
+        self._digests.append(digest)
+        if name is not None:
+            self._name_part(name, digest, value)
+
+    def _name_part(self, name: str, digest: str, value: object) -> None:
+        part = Part.of(name, digest, value)
+        earlier = self.found.parts.setdefault(name, part)
+        if earlier != part:
+            self.found.parts[name] = Part(key_of(earlier.digest, digest))
+
+    def _define(self, definition: Any) -> None:
+        if isinstance(definition, ModuleType):
+            with self._part(f"module {definition.__name__}"):
+                self._visit_dict(module_content(vars(definition)), attributes=True)
+        elif isinstance(definition, type):
+            with self._part(_public_name(definition.__module__, definition.__qualname__)):
+                for item in class_content(definition):
+                    self._visit_state(item)
+        elif (essence := rules.essence(definition)) is not None:
+            with self._part(None):
+                self.visit(essence)
+        else:
+            self._define_function(definition)
+
+    def _define_function(self, function: FunctionType) -> None:
+        code, module = function.__code__, function.__globals__.get("__name__")
+        is_library_code = bool(library_version(module))
+        with self._part(None if is_library_code else _public_name(module, code.co_qualname)):
+            if is_library_code:
+                # Such as a decorator's wrapper: the version covers its code, but not what it holds.
+                self._library(str(module), code.co_qualname)
+                self._emit(code.co_firstlineno)
+                self._visit_dict({name: content_of(cell) for name, cell in cells(function).items()}, True)
+            else:
+                self._visit_code(function)
+            self.visit(function.__defaults__, "defaults")
+            self._visit_dict(function.__kwdefaults__ or {}, attributes=True)
+            self._visit_dict(vars(function), attributes=True)
+        for name in ("__name__", "__qualname__", "__module__", "__doc__", "__annotations__"):
+            self.visit(rules.IfMentioned((name,), lambda name=name: getattr(function, name), True))
+
+    def _visit_code(self, function: FunctionType) -> None:
+        summary = summarise(function.__code__)
+        found = self.found
+        found.functions.append(function)
+        found.words |= summary.strings | summary.attributes
+        found.paths |= summary.strings
+        self._spreads_keywords |= summary.spreads_keywords
+        self._library("builtins", "")
+        self._emit(summary.digest)
+        for keyword, constant in summary.keywords.items():
+            if type(constant) in _PLAIN:
+                self._name_part(keyword, key_of(repr(constant)), constant)
+        # A parameter's name matters only to a call that passes it by keyword.
+        for parameter in summary.parameters:
+            self.visit(rules.IfMentioned((parameter,), lambda name=parameter: name, True, True))
+        for binding in bindings(function):
+            if binding.is_used:
+                self._visit_binding(binding, function.__globals__.get("__name__"))
+
+    def _visit_binding(self, binding: Binding, home: str | None) -> None:
+        value, path, label = binding.value, binding.path, binding.label
+        if isinstance(value, LibraryName) or (isinstance(value, ModuleType) and not is_user_module(value)):
+            module = value.module if isinstance(value, LibraryName) else value.__name__
+            self._library(module, "".join(map(str, path)).lstrip("."))
+            return
+        name = _public_name(home, label.removeprefix("global ")) if label.startswith("global ") else label
+        depth = len(self.trail)
+        self.trail.append(label)
+        while path and (inner := plain_member(value, path[0])) is not Unbound:
+            # `config.max_length` does not depend on the rest of `config`.
+            name += str(path[0])
+            self.trail.append(str(path[0]).lstrip("."))
+            value, path = inner, path[1:]
+        if isinstance(value, str | PurePath):
+            self.found.paths.add(str(value))
+        self._emit([tuple(access) for access in path])
+        is_definition = isinstance(value, type | FunctionType) or id(value) in self._seen
+        with self._part(None if is_definition else name, value):
+            self.visit(value)
+        del self.trail[depth:]
+
+    def _take_optional(self) -> bool:
+        """Adds what counts only because some code mentions it. That may bring in more code."""
+        introspects = any(name.startswith(_INTROSPECTION) for name in self.found.library_names)
+        optional, self._optional = self._optional, []
+        taken = False
+        for position, (item, trail) in enumerate(optional):
+            if (
+                not self.found.words.isdisjoint(item.words)
+                or (item.if_introspected and introspects)
+                or (item.if_keywords_spread and self._spreads_keywords)
+            ):
+                self.trail, taken = trail, True
+                value = item.get()
+                if item.is_indirect:
+                    self.found.indirect.append(value)
+                with self._part(None):
+                    self._emit(position)
+                    self.visit(value)
+            else:
+                self._optional.append((item, trail))
+        return taken
+
+    def _take_dynamic_imports(self) -> bool:
+        """Follows the user's modules that `importlib.import_module` may be asked for by a string in sight."""
+        if self.found.library_names.isdisjoint(_DYNAMIC_IMPORTS):
+            return False
+        for word in sorted(self.found.words):
+            if not all(map(str.isidentifier, word.split("."))) or word == "__main__":
+                continue
+            if version := library_version(word):
+                self.found.libraries[word] = version
+                self._digests.append(version)
+            elif (module := _import_if_present(word)) is not None and id(module) not in self._seen:
+                self.found.indirect.append(module)
+                with self._part(None):
+                    self.visit(module, f"import {word}")
+        return bool(self._pending)
+
+
+class _Overlay(dict[int, tuple[int, Any]]):
+    """A walker's own objects, over those of the walker that it works for."""
+
+    def __init__(self, base: dict[int, tuple[int, Any]]) -> None:
+        super().__init__()
+        self._base = base
+
+    def __contains__(self, key: object) -> bool:
+        return super().__contains__(key) or key in self._base
+
+    def __missing__(self, key: int) -> tuple[int, Any]:
+        return self._base[key]
+
+    def setdefault(self, key: int, default: tuple[int, Any], /) -> tuple[int, Any]:
+        if key in self._base:
+            return (-1 - abs(self._base[key][0]), None)
+        return super().setdefault(key, default)
+
+
+def _is_known_by_name(value: type | FunctionType) -> bool:
+    is_compiled_class = isinstance(value, type) and bool(value.__flags__ & _IMMUTABLE_TYPE)
+    return is_compiled_class or is_library_name(value)
+
+
+def _public_name(module: str | None, name: str) -> str:
+    name = name.rpartition("<locals>.")[2]
+    return name if module in (None, "__main__") else f"{module}.{name}"
+
+
+def _import_if_present(name: str) -> ModuleType | None:
+    main_file = getattr(sys.modules.get("__main__"), "__file__", None) or ""
+    if PurePath(main_file).stem == name:
+        return None  # Importing the running script would run it again.
+    try:
+        return import_module(name)
+    except ImportError:
+        return None

@@ -1,0 +1,53 @@
+"""Copies of a remote cache's objects on this machine's disk, bounded in size."""
+
+import glob
+import os
+from contextlib import suppress
+from typing import Any
+
+from oncemap.cache.storage import LocalStorage
+
+DEFAULT_LIMIT_BYTES = 20 << 30
+_SCANS_PER_LIMIT = 16
+
+
+def user_cache_folder() -> str:
+    """The default cache, which also holds the local tier."""
+    return os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "oncemap")
+
+
+class LocalTier:
+    """Shared by all processes of a user. Evicts the least recently used; mapped files survive that."""
+
+    def __init__(self, limit_bytes: int) -> None:
+        self._folder = os.path.join(user_cache_folder(), "tier")
+        self._limit_bytes = limit_bytes
+        self._bytes_until_scan = 0
+
+    def use(self, name: str) -> str:
+        """Where the copy is, if there is one."""
+        path = os.path.join(self._folder, name[:2], name)
+        with suppress(OSError):
+            os.utime(path)
+        return path
+
+    def add(self, name: str, data: Any) -> None:
+        # The bucket has the object, so a full or read-only disk costs speed and nothing else.
+        with suppress(OSError):
+            self._bytes_until_scan -= len(data)
+            if self._bytes_until_scan < 0:
+                os.makedirs(os.path.dirname(self._folder), mode=0o700, exist_ok=True)
+                self._bytes_until_scan = self._limit_bytes // _SCANS_PER_LIMIT
+                self._shrink_to(self._limit_bytes - self._bytes_until_scan - len(data))
+            LocalStorage().write(self.use(name), data)
+
+    def _shrink_to(self, size: int) -> None:
+        copies = []
+        for path in glob.glob(f"{glob.escape(self._folder)}/*/*.arrow"):
+            with suppress(FileNotFoundError):
+                status = os.stat(path)
+                copies.append((status.st_mtime_ns, status.st_size, path))
+        for _, copy_size, path in sorted(copies, reverse=True):
+            size -= copy_size
+            if size < 0:
+                LocalStorage().remove(path)

@@ -1,0 +1,283 @@
+"""A frozen copy of a function and of the user's code that it reaches, to be run in any process.
+
+Ordinary pickles name an importable function, and the process that loads them runs whatever version it has.
+Here the user's code always travels by value, into private modules that hold only what was hashed.
+"""
+
+import builtins
+import functools
+import importlib
+import importlib.util
+import io
+import os
+import pickle
+import struct
+import sys
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from oncemap.cache.fingerprint import FingerprintError, rules
+from oncemap.cache.fingerprint.bindings import Unbound, bindings, cells, content_of, is_user_module, module_content
+from oncemap.cache.fingerprint.origins import is_library_name, library_version
+from oncemap.cache.watch import WATCHER_GLOBAL, Watcher
+
+_FUNCTION_ATTRIBUTES = ("__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
+_NEW_LOCKS: dict[str, Callable[[], Any]] = {"_thread.lock": threading.Lock, "_thread.RLock": threading.RLock}
+_SANDBOX = object()  # loads as the Sandbox
+_registry_lock = threading.Lock()
+
+Reduction = tuple[Any, ...]
+
+
+class Sandbox:
+    """The private modules of one loaded snapshot. Its functions import from here."""
+
+    def __init__(self) -> None:
+        self.watcher = Watcher()
+        self.classes: list[type] = []  # the copies, in the order of the originals
+        self.keep_alive: object = None  # A class knows its subclasses only by weak reference.
+        self._modules: dict[str, ModuleType] = {}
+        self._builtins = {**vars(builtins), "__import__": self._import}
+        self.importlib = ModuleType("importlib")
+        vars(self.importlib).update(import_module=self.import_module, __getattr__=importlib.__getattribute__)
+
+    def new_module(self, name: str, package: str | None, file: str | None, importable: bool) -> ModuleType:
+        module = ModuleType(name)
+        vars(module).update({"__builtins__": self._builtins, WATCHER_GLOBAL: self.watcher})
+        vars(module).update(__package__=package, __file__=file)
+        if importable:
+            self._modules[name] = module
+        return module
+
+    def import_module(self, name: str, package: str | None = None) -> ModuleType:
+        name = importlib.util.resolve_name(name, package)
+        return self._own_module(name) or importlib.import_module(name)
+
+    def _import(
+        self, name: str, namespace: Any = None, local: Any = None, names: Sequence[str] = (), level: int = 0
+    ) -> ModuleType:
+        full = importlib.util.resolve_name("." * level + name, (namespace or {}).get("__package__"))
+        module = self._own_module(full)
+        if module is None:
+            return builtins.__import__(name, namespace, local, names, level)
+        return module if names else self._modules[full.partition(".")[0]]
+
+    def _own_module(self, name: str) -> ModuleType | None:
+        top = name.partition(".")[0]
+        if name in self._modules or library_version(top):
+            return self._modules.get(name)
+        if top in self._modules or importlib.util.find_spec(top):
+            raise ImportError(
+                f"{name!r} is imported under a computed name, so its code is not in the fingerprint. "
+                "Import it yourself and pass the module in depends_on=[...]."
+            )
+        return None
+
+
+def take_snapshot(value: object, label: str) -> tuple[bytes, list[type]]:
+    """The pickled value, and the user's classes in it, by which to recognise the copies' exceptions."""
+    stream = io.BytesIO()
+    pickler = _Pickler(stream)
+    try:
+        pickler.dump(value)
+        pickler.dump(pickler.classes)
+    except Exception as error:
+        raise FingerprintError.at([label, *pickler.trail()], pickler.latest, "send", error) from None
+    return stream.getvalue(), pickler.classes
+
+
+def load_snapshot(payload: Any) -> tuple[Any, Sandbox]:
+    sandbox = Sandbox()
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, name: Any) -> Sandbox:
+            return sandbox
+
+    unpickler = Unpickler(io.BytesIO(payload))
+    value = unpickler.load()
+    sandbox.classes = unpickler.load()
+    return value, sandbox
+
+
+class _Later:
+    """Pickles as a call that is made when it is loaded."""
+
+    def __init__(self, *reduction: Any) -> None:
+        self._reduction = reduction
+
+    def __reduce__(self) -> Reduction:
+        return self._reduction
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, stream: io.BytesIO) -> None:
+        super().__init__(stream, protocol=5)
+        self.classes: list[type] = []
+        self.latest: object = None
+        self._names: list[tuple[str, object]] = []
+        self._homes: dict[int, _Later] = {}
+
+    def persistent_id(self, value: object) -> str | None:
+        return "sandbox" if value is _SANDBOX else None
+
+    def trail(self) -> list[str]:
+        """The name under which some function holds the object that failed, or the nearest before it."""
+        holders = [label for label, value in self._names if value is self.latest]
+        return holders[:1] or ["…"]
+
+    def reducer_override(self, value: Any) -> Any:
+        self.latest = value
+        if isinstance(value, FunctionType):
+            if value is importlib.import_module:
+                return getattr, (_SANDBOX, "import_module")
+            return NotImplemented if is_library_name(value) else self._function(value)
+        if isinstance(value, type):
+            return self._class(value)
+        if value is importlib:
+            return getattr, (_SANDBOX, "importlib")
+        if is_user_module(value):
+            namespace = vars(value)
+            content = [(self._home(namespace), *item) for item in module_content(namespace).items()]
+            return _same, (self._home(namespace),), ({}, content), None, None, _fill
+        return _reduce_special(value) or super().reducer_override(value)
+
+    def _home(self, home: dict[str, Any] | CellType) -> _Later:
+        """The empty module or cell that stands for one of the user's, shared as the original is."""
+        if id(home) not in self._homes:
+            if isinstance(home, CellType):
+                self._homes[id(home)] = _Later(_new_cell, ())
+            else:
+                name = str(home.get("__name__"))
+                importable = getattr(sys.modules.get(name), "__dict__", None) is home
+                details = (name, home.get("__package__"), home.get("__file__"), importable)
+                self._homes[id(home)] = _Later(Sandbox.new_module, (_SANDBOX, *details))
+        return self._homes[id(home)]
+
+    def _function(self, function: FunctionType) -> Reduction:
+        if rules.is_single_dispatch(function):
+            registry = dict(function.registry)  # type: ignore[attr-defined]
+            return functools.singledispatch, (registry[object],), registry, None, None, _register_all
+        module_name = function.__globals__.get("__name__")
+        own_cells = cells(function)
+        home: Any
+        if library_version(module_name):
+            home = sys.modules[str(module_name)]
+            content = [(self._home(cell), name, content_of(cell)) for name, cell in own_cells.items()]
+        else:
+            home, content = self._home(function.__globals__), list(self._content(function))
+        attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES} | vars(function)
+        attributes["__annotations__"] = _plain_annotations(function.__annotations__)
+        closure = tuple(map(self._home, own_cells.values()))
+        arguments = (function.__code__, home, function.__name__, closure)
+        return _new_function, arguments, (attributes, content), None, None, _fill
+
+    def _content(self, function: FunctionType) -> Iterable[tuple[_Later, str, Any]]:
+        for binding in bindings(function):
+            self._names.append((binding.label, binding.value))
+            for module in binding.imports:
+                yield self._home(vars(module)), "__name__", module.__name__
+            for position, (home, name, value) in enumerate(binding.hops):
+                is_on_the_way = position < len(binding.hops) - 1 or not binding.is_used
+                stand_in = self._home(vars(value)) if is_on_the_way and is_user_module(value) else value
+                yield self._home(home), name, stand_in
+            if binding.imports and not binding.hops and binding.is_used:
+                yield self._home(vars(binding.value)), "__self__", binding.value
+
+    def _class(self, cls: type) -> Any:
+        module = sys.modules.get(cls.__module__)
+        if library_version(cls.__module__) or module is None:
+            reduction = super().reducer_override(cls)
+        else:
+            with _registry_lock:
+                is_ours = cls.__module__ not in cloudpickle.list_registry_pickle_by_value()
+                cloudpickle.register_pickle_by_value(module)
+                try:
+                    reduction = super().reducer_override(cls)
+                finally:
+                    if is_ours:
+                        cloudpickle.unregister_pickle_by_value(module)
+        if reduction is NotImplemented or len(reduction) < 3:
+            return reduction
+        self.classes.append(cls)
+        # With its tracking id, loading in this process would overwrite the user's own class.
+        build, (*arguments, _, extra), (members, slots), *rest = reduction
+        members = {name: value for name, value in members.items() if name != "__pydantic_parent_namespace__"}
+        if hasattr(cls, "__pydantic_parent_namespace__"):
+            members["__pydantic_parent_namespace__"] = None
+        return (build, (*arguments, None, extra), (members, slots), *rest)
+
+
+def _reduce_special(value: Any) -> Reduction | None:
+    """Objects that pickle refuses or names, although the fingerprint takes them."""
+    names = rules.type_names(type(value))
+    if names[0] in _NEW_LOCKS:
+        return _new_lock, (names[0],)
+    if names[0] == "functools._lru_cache_wrapper" and not is_library_name(value):
+        return _memoise, (value.__wrapped__, value.cache_parameters())
+    if any(name in rules.PROGRESS_BARS for name in names):
+        return _silent_progress_bar, ()
+    if any(name in rules.LOCKS for name in names):
+        return type(value), (getattr(value, "_initial_value", 64),) if "threading.Semaphore" in names else ()
+    if "_thread._local" in names:
+        return type(value), (), (vars(value), []), None, None, _fill
+    if names[0] == "_struct.Struct":
+        return struct.Struct, (value.format,)
+    if names[0] == "weakref.ReferenceType":
+        return functools.partial, (_same, value())
+    if value is os.environ:
+        return getattr, (os, "environ")
+    if names[0] in ("builtins.method", "builtins.builtin_function_or_method"):
+        if module := rules.global_generator(value.__self__):
+            return getattr, (sys.modules[module], value.__name__)
+        if value.__self__ is os.environ:
+            return getattr, (os.environ, value.__name__)
+    return None
+
+
+def _plain_annotations(annotations: dict[str, Any]) -> dict[str, Any]:
+    # Annotations are not hashed, so they must not drag in classes that the code never uses.
+    return {name: hint if isinstance(hint, str) or is_library_name(hint) else Any for name, hint in annotations.items()}
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _new_cell() -> CellType:
+    return CellType()
+
+
+def _new_lock(kind: str) -> Any:
+    return _NEW_LOCKS[kind]()
+
+
+def _new_function(code: CodeType, home: ModuleType, name: str, closure: tuple[CellType, ...]) -> FunctionType:
+    return FunctionType(code, vars(home), name, None, closure)
+
+
+def _fill(target: Any, state: tuple[dict[str, Any], list[tuple[Any, str, Any]]]) -> None:
+    attributes, content = state
+    for name, value in attributes.items():
+        setattr(target, name, value)
+    for home, name, value in content:
+        if value is not Unbound:
+            setattr(home, "cell_contents" if isinstance(home, CellType) else name, value)
+
+
+def _register_all(dispatcher: Any, registry: dict[type, Any]) -> None:
+    for kind, implementation in registry.items():
+        dispatcher.register(kind, implementation)
+
+
+def _memoise(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _silent_progress_bar() -> Any:
+    from tqdm import tqdm
+
+    return tqdm(disable=True)

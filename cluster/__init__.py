@@ -1,0 +1,1 @@
+"""Runs tasks, on Ray or in this process. Knows nothing of what a transform means."""

@@ -1,0 +1,29 @@
+"""Runs tasks in the calling thread."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from oncemap.cluster.work import Job, Report, Task, run_task
+
+
+class InlineExecutor:
+    name = "inline"
+
+    def __init__(self, job: Job) -> None:
+        self._get_worker = cache(job.start)
+        self._task: Task | None = None
+
+    def capacity(self, seconds_left: float) -> int:
+        return 1
+
+    def submit(self, task: Task) -> Any:
+        self._task = task
+        return self
+
+    def next_done(self, handles: Sequence[Any], timeout: float) -> tuple[Any, Report] | None:
+        assert self._task is not None
+        return self, run_task(self._get_worker, self._task)
+
+    def abandon(self, handles: Sequence[Any]) -> None:
+        self._task = None

@@ -1,0 +1,113 @@
+"""Runs tasks on Ray."""
+
+import os
+import pickle
+import sys
+import time
+from collections.abc import Collection, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import ray
+
+from oncemap.cluster.failure import Failure, WorkerError
+from oncemap.cluster.work import Job, Report, Task, Worker, run_task
+
+_RECOUNT_SECONDS = 2.0
+_MAX_CRASH_RETRIES = 3
+# Ray sets these for each worker.
+_WORKERS_OWN = ("RAY_", "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES")
+
+_started: dict[bytes, Worker] = {}  # on a worker: the latest jobs, oldest first
+_MAX_STARTED = 2
+_replaced_variables: dict[str, str | None] = {}
+
+
+class _Surroundings(NamedTuple):
+    """What a worker would have inherited, had the driver started it just now."""
+
+    variables: dict[str, str]
+    directory: str | None = None  # These two only where the workers are the driver's own.
+    import_path: list[str] | None = None
+
+    def adopt(self) -> None:
+        for name, value in _replaced_variables.items():
+            _set_variable(name, value)
+        _replaced_variables.clear()
+        wanted: dict[str, str | None] = {**self.variables}
+        if self.directory is not None and self.import_path is not None:
+            os.chdir(self.directory)
+            sys.path += [entry for entry in self.import_path if entry not in sys.path]
+            wanted = {name: None for name in os.environ if not name.startswith(_WORKERS_OWN)} | wanted
+        for name, value in wanted.items():
+            if os.environ.get(name) != value:
+                _replaced_variables[name] = os.environ.get(name)
+                _set_variable(name, value)
+
+
+def _set_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
+
+
+def _run(job_id: bytes, surroundings: _Surroundings, shipment: Any, task: Task) -> Report:
+    def get_worker() -> Worker:
+        if next(reversed(_started), None) != job_id:
+            surroundings.adopt()
+            worker = _started.pop(job_id, None)
+            while len(_started) >= _MAX_STARTED:
+                del _started[next(iter(_started))]
+            _started[job_id] = worker or pickle.loads(shipment).start()
+        return _started[job_id]
+
+    return run_task(get_worker, task)
+
+
+@cache
+def _remote_run() -> Any:
+    return ray.remote(max_retries=_MAX_CRASH_RETRIES)(_run).options(name="oncemap")
+
+
+class RayExecutor:
+    name = "ray"
+
+    def __init__(self, job: Job, variables: Collection[str], is_embedded: bool) -> None:
+        self._job_id = os.urandom(16)
+        # Ray hands an array to each task without copying it, so only the first on a worker pays.
+        self._shipment = ray.put(np.frombuffer(pickle.dumps(job, protocol=5), np.uint8))
+        if is_embedded:
+            inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+            surroundings = _Surroundings(inherited, os.getcwd(), sys.path)
+        else:
+            surroundings = _Surroundings({name: os.environ[name] for name in os.environ if name in variables})
+        self._surroundings = ray.put(surroundings)
+        self._cpus, self._counted_at = 0, -_RECOUNT_SECONDS
+
+    def capacity(self, seconds_left: float) -> int:
+        if time.monotonic() - self._counted_at > _RECOUNT_SECONDS:
+            self._cpus = int(ray.cluster_resources().get("CPU", 0))
+            self._counted_at = time.monotonic()
+        # A cluster that has scaled to nothing needs a waiting task to scale up for.
+        return max(1, self._cpus)
+
+    def submit(self, task: Task) -> Any:
+        return _remote_run().remote(self._job_id, self._surroundings, self._shipment, task)
+
+    def next_done(self, handles: Sequence[Any], timeout: float) -> tuple[Any, Report] | None:
+        done, _ = ray.wait(list(handles), timeout=timeout)
+        if not done:
+            return None
+        try:
+            return done[0], ray.get(done[0])
+        except ray.exceptions.RayError as error:
+            problem = WorkerError(f"A Ray worker could not finish its task: {error}")
+            return done[0], Report([], 0, Failure.of(problem))
+
+    def abandon(self, handles: Sequence[Any]) -> None:
+        for handle in handles:
+            ray.cancel(handle)
+        # A cancelled task saves the rows that it has finished.
+        ray.wait(list(handles), num_returns=len(handles), timeout=_RECOUNT_SECONDS)

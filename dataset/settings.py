@@ -1,0 +1,81 @@
+"""Where results are kept and where work runs."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, cast, get_args
+
+from oncemap.cache.local_tier import DEFAULT_LIMIT_BYTES, user_cache_folder
+from oncemap.cache.store import Cache
+from oncemap.cluster.choose import ExecutorName
+
+PathLike = str | os.PathLike[str]
+
+_UNCHANGED: Any = object()
+_configured: dict[str, Any] = {}
+
+
+def configure(
+    *,
+    cache: PathLike | None = _UNCHANGED,
+    executor: ExecutorName | None = _UNCHANGED,
+    address: str | None = _UNCHANGED,
+    storage_options: Mapping[str, Any] | None = _UNCHANGED,
+    progress: bool | None = _UNCHANGED,
+) -> None:
+    """Changes the given settings for the steps that run from now on. None restores a default.
+
+    Args:
+        cache: A folder or an fsspec URL. Default: `ONCEMAP_CACHE`, or else `$XDG_CACHE_HOME/oncemap`.
+        executor: "auto", "ray" or "inline". Default: `ONCEMAP_EXECUTOR`, or else "auto".
+        address: A Ray cluster to join. Default: `RAY_ADDRESS`.
+        storage_options: For the cache's filesystem, and for sources that are given none of their own.
+        progress: Whether to write progress to stderr. Default: yes, unless `ONCEMAP_PROGRESS` is 0.
+    """
+    if executor not in (_UNCHANGED, None):
+        _executor_name(executor, "executor")
+    given = {
+        "cache": cache,
+        "executor": executor,
+        "address": address,
+        "storage_options": storage_options,
+        "progress": progress,
+    }
+    _configured.update({name: value for name, value in given.items() if value is not _UNCHANGED})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Read once when a step begins, and passed down."""
+
+    cache: Cache
+    executor: ExecutorName
+    address: str | None
+    progress: bool
+    storage_options: Mapping[str, Any] = field(repr=False)
+
+    @classmethod
+    def current(cls, cache: PathLike | None = None) -> "Settings":
+        options = _configured.get("storage_options") or {}
+        place = cache or _configured.get("cache") or os.environ.get("ONCEMAP_CACHE") or user_cache_folder()
+        executor = _configured.get("executor") or os.environ.get("ONCEMAP_EXECUTOR") or "auto"
+        progress = _configured.get("progress")
+        return cls(
+            Cache(place, options, _tier_bytes(os.environ.get("ONCEMAP_TIER_BYTES"))),
+            _executor_name(executor, "ONCEMAP_EXECUTOR"),
+            _configured.get("address"),
+            os.environ.get("ONCEMAP_PROGRESS") != "0" if progress is None else progress,
+            options,
+        )
+
+
+def _executor_name(name: object, setting: str) -> ExecutorName:
+    if name not in get_args(ExecutorName):
+        raise ValueError(f"{setting} must be 'auto', 'ray' or 'inline', got {name!r}.")
+    return cast(ExecutorName, name)
+
+
+def _tier_bytes(text: str | None) -> int:
+    if text and not text.isdigit():
+        raise ValueError(f"ONCEMAP_TIER_BYTES must be a whole number of bytes, got {text!r}.")
+    return int(text or DEFAULT_LIMIT_BYTES)

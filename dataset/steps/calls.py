@@ -1,0 +1,143 @@
+"""Calls the user's function on some rows. This is the per-row path."""
+
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import repeat
+from typing import Any, Literal, NamedTuple
+
+import pyarrow as pa
+
+from oncemap.rows import as_dicts
+from oncemap.steps.change import Change
+from oncemap.steps.outputs import BadOutputError, Inputs, batch_change, rows_change
+from oncemap.values.encode import is_column
+
+
+class Applied(NamedTuple):
+    """The change to the leading rows, and what went wrong at the row after them."""
+
+    change: Change | None
+    error: BaseException | None = None
+
+
+class Context(NamedTuple):
+    first_index: int
+    rank: int | None
+    before_call: Callable[[int], None] | None  # takes the index of the row
+
+
+@dataclass(frozen=True)
+class Calling:
+    """How a map or a filter calls its function."""
+
+    kind: Literal["map", "filter"]
+    batch_size: int | None  # None for a call per row
+    input_columns: tuple[str, ...] | None
+    with_indices: bool
+    with_rank: bool
+    is_async: bool
+    changes_row: bool
+    reuses_output: bool  # The function may return an object that its next call changes.
+
+    def apply(self, function: Any, arrays: Mapping[str, pa.ChunkedArray], count: int, context: Context) -> Applied:
+        """With a batch size, the rows are one batch."""
+        if self.batch_size is None:
+            return self._apply_to_rows(function, Inputs(arrays, count), context)
+        return self._apply_to_batch(function, Inputs(arrays, count), context)
+
+    def _apply_to_rows(self, function: Any, inputs: Inputs, context: Context) -> Applied:
+        rows = None
+        arguments: list[Iterable[Any]]
+        if self.input_columns is None:
+            rows = as_dicts(inputs.values, inputs.num_rows)
+            arguments = [rows]
+        else:
+            arguments = [inputs.values[name] for name in self.input_columns]
+        indices = range(context.first_index, context.first_index + inputs.num_rows)
+        arguments += [indices] * self.with_indices + [repeat(context.rank, len(indices))] * self.with_rank
+        if self.kind == "map":
+            inputs.note_state()
+        outputs, error = self._call_each(function, arguments, indices, context)
+        while outputs:
+            if len(outputs) < inputs.num_rows:
+                inputs.keep_first(len(outputs))
+            try:
+                if self.kind == "filter":
+                    return Applied(_filter_change(outputs), error)
+                return Applied(rows_change(inputs, rows and rows[: len(outputs)], outputs, self.changes_row), error)
+            except BadOutputError as bad:
+                outputs, error = outputs[: bad.position], bad.error
+        return Applied(None, error)
+
+    def _apply_to_batch(self, function: Any, inputs: Inputs, context: Context) -> Applied:
+        # Copies, to see afterwards whether the function changed them.
+        batch = {name: values.copy() for name, values in inputs.values.items()}
+        arguments: list[Any] = [batch] if self.input_columns is None else [batch[n] for n in self.input_columns]
+        if self.with_indices:
+            arguments.append(list(range(context.first_index, context.first_index + inputs.num_rows)))
+        arguments += [context.rank] * self.with_rank
+        if self.kind == "map":
+            inputs.note_state()
+        outputs, error = self._call_each(function, [[item] for item in arguments], [context.first_index], context)
+        if not outputs:
+            return Applied(None, error)
+        try:
+            if self.kind == "filter":
+                return Applied(_filter_change(_batch_mask(outputs[0], inputs.num_rows)))
+            return Applied(batch_change(inputs, batch if self.input_columns is None else None, outputs[0]))
+        except BadOutputError as bad:
+            return Applied(None, bad.error)
+
+    def _call_each(
+        self, function: Any, arguments: list[Iterable[Any]], indices: Sequence[int], context: Context
+    ) -> tuple[list[Any], BaseException | None]:
+        outputs: list[Any] = []
+        try:
+            if self.is_async:
+                if context.before_call is not None:
+                    context.before_call(indices[0])
+                _await_each(function, zip(*arguments, strict=True), outputs)
+            elif context.before_call is not None or self.reuses_output:
+                for index, *given in zip(indices, *arguments, strict=True):
+                    if context.before_call is not None:
+                        context.before_call(index)
+                    output = function(*given)
+                    is_row = bool(given) and output is given[0]
+                    outputs.append(copy.deepcopy(output) if self.reuses_output and not is_row else output)
+            elif len(arguments) == 1:
+                # Not `map`, which would take a StopIteration from the function for the end of the rows.
+                for argument in arguments[0]:
+                    outputs.append(function(argument))
+            else:
+                for each in zip(*arguments, strict=True):
+                    outputs.append(function(*each))
+        except BaseException as error:
+            return outputs, error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
+        return outputs, None
+
+
+def _await_each(function: Any, calls: Iterable[tuple[Any, ...]], outputs: list[Any]) -> None:
+    from oncemap.steps.event_loop import run_concurrently
+
+    for output in run_concurrently([(function, given) for given in calls]):
+        if isinstance(output, BaseException):
+            raise output
+        outputs.append(output)
+
+
+def _batch_mask(output: Any, count: int) -> list[Any]:
+    if not is_column(output) or len(output) != count:
+        found = f"{len(output)} values" if is_column(output) else f"a {type(output).__name__}"
+        message = f"A batched filter must return one truth value for each of its {count} rows, but returned {found}."
+        raise BadOutputError(ValueError(message) if is_column(output) else TypeError(message))
+    return list(output.to_pylist() if hasattr(output, "to_pylist") else output)
+
+
+def _filter_change(outputs: list[Any]) -> Change:
+    mask: list[bool] = []
+    try:
+        mask.extend(map(bool, outputs))
+    except Exception as error:
+        raise BadOutputError(error, len(mask)) from None
+    return Change(len(mask), mask.count(True), mask=mask)

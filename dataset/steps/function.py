@@ -1,0 +1,166 @@
+"""The user's function: studied on the driver, and loaded on a worker."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from glob import has_magic
+from typing import Any, NamedTuple
+
+from oncemap.cache.digest import digest_stream, key_of
+from oncemap.cache.fingerprint import Part, examine
+from oncemap.cache.fingerprint.hidden_state import find_hidden_state
+from oncemap.cache.fingerprint.origins import library_version
+from oncemap.cache.storage import FileVersion, LocalStorage, Storage, locate, public_url
+from oncemap.settings import Settings
+from oncemap.steps import randomness
+
+_LOOKING_AROUND = frozenset(
+    {"environ", "getenv", "expandvars", "exists", "isfile", "isdir", "is_file", "is_dir", "getsize", "stat"}
+)
+_MAX_PATH_LENGTH = 1024
+
+
+def name_of(function: Any) -> str:
+    while isinstance(function, partial):
+        function = function.func
+    return str(getattr(function, "__name__", None) or type(function).__name__)
+
+
+class StudiedFunction:
+    """A function with its arguments, as it is at this moment."""
+
+    def __init__(
+        self,
+        function: Any,
+        keywords: Mapping[str, Any],
+        version: str | None,
+        depends_on: Any,
+        settings: Settings,
+        random_states: Mapping[str, str] | None = None,
+    ) -> None:
+        if not callable(function):
+            raise TypeError(f"The function must be callable, but is of type {type(function).__name__}.")
+        self.name = name_of(function)
+        self.callable = partial(function, **keywords) if keywords else function
+        own = examine(function, self.name)
+        self.fingerprint = own.digest if version is None else str(version)
+        self.parts = dict(own.parts) if version is None else {"version": Part(key_of(version))}
+        self.found = own
+        self._extras: list[Any] = []
+        identities = [self.fingerprint]
+        for name in sorted(keywords):
+            identities.append(self._include(keywords[name], f"fn_kwargs[{name!r}]", name))
+        # Passing an argument by keyword makes the parameter's name matter.
+        if keywords and version is None:
+            identities.append(examine((function, sorted(keywords)), self.name).digest)
+        listed = depends_on if isinstance(depends_on, list | tuple) else [] if depends_on is None else [depends_on]
+        for position, dependency in enumerate(listed):
+            content = _content_of(dependency, settings)
+            identities.append(self._include(dependency if content is None else content, f"depends_on[{position}]"))
+            if isinstance(dependency, type(os)):
+                self._extras.append(dependency)
+        if random_states is None:
+            random_states = randomness.take_states(own.library_names) if version is None else {}
+        self.random_states = random_states
+        self.parts |= {f"the state of {name}": Part(digest) for name, digest in random_states.items()}
+        self.key = key_of(identities, random_states)
+        self.state = find_hidden_state(own)
+
+    @classmethod
+    def none(cls, name: str, settings: Settings) -> "StudiedFunction":
+        """For a step that runs no code of the user's."""
+        studied = cls(bool, {}, "built in", None, settings)
+        studied.name = name
+        return studied
+
+    def _include(self, value: Any, label: str, shown_as: str | None = None) -> str:
+        other = examine(value, label)
+        self.found.absorb(other)
+        name = shown_as or label
+        self.parts |= {part: digest for part, digest in other.parts.items() if part != label}
+        self.parts[name] = Part.of(name, other.parts.get(label, Part("")).digest, value)
+        return other.digest
+
+    @property
+    def is_positional(self) -> bool:
+        names = self.found.library_names
+        return bool(randomness.generators_used(names)) or randomness.uses_fresh_entropy(names)
+
+    def ship(self) -> tuple["ShippedFunction", list[type]]:
+        """The frozen copy, and the user's classes that it has copies of."""
+        from oncemap.cache.snapshot import take_snapshot
+
+        found = self.found
+        last_names = {word for name in found.library_names for word in name.split(".")}
+        paths = [path for path in found.paths if 0 < len(path) < _MAX_PATH_LENGTH and "\0" not in path]
+        cargo = _Cargo(
+            self.callable,
+            [*found.indirect, *self._extras],
+            self.state.memoising,
+            sorted(paths),
+            not _LOOKING_AROUND.isdisjoint(found.words | last_names),
+        )
+        payload, classes = take_snapshot(cargo, self.name)
+        return ShippedFunction(payload, found.libraries, randomness.generators_used(found.library_names)), classes
+
+
+class _Cargo(NamedTuple):
+    function: Any
+    indirect: list[Any]
+    memoising: list[Any]
+    named_files: list[str]
+    looks_around: bool
+
+
+@dataclass(frozen=True)
+class ShippedFunction:
+    payload: bytes
+    libraries: Mapping[str, str]
+    generators: tuple[str, ...]
+
+    def load(self) -> tuple[Any, Any]:
+        """The function and its sandbox."""
+        from oncemap.cache.snapshot import load_snapshot
+
+        self._check_libraries()
+        cargo, sandbox = load_snapshot(self.payload)
+        sandbox.keep_alive = cargo.indirect
+        watcher = sandbox.watcher
+        watcher.memoising, watcher.named_files = frozenset(cargo.memoising), cargo.named_files
+        watcher.looks_around = cargo.looks_around
+        return cargo.function, sandbox
+
+    def _check_libraries(self) -> None:
+        for module, expected in self.libraries.items():
+            if (found := library_version(module)) != expected:
+                raise RuntimeError(
+                    f"The function uses {module}, of which the driver has {expected} but a worker has "
+                    f"{found or 'none'}. Its results could differ, so none were stored. Install the same versions."
+                )
+
+
+def _content_of(dependency: Any, settings: Settings) -> object | None:
+    """What identifies the files that a path, a glob or a URL names. None if it is just a value."""
+    if not isinstance(dependency, str | os.PathLike):
+        return None
+    storage, url = locate(dependency, settings.storage_options)
+    is_local = isinstance(storage, LocalStorage)
+    if is_local and not (dependency and (os.path.exists(url) or has_magic(url))):
+        return None
+    files = storage.find(url)
+    if not files and not is_local:
+        raise FileNotFoundError(f"depends_on: there is no file at {public_url(url)}.")
+    listed = [(public_url(file.url.removeprefix(url)), _digest(storage, file, settings)) for file in files]
+    return listed or None
+
+
+def _digest(storage: Storage, file: FileVersion, settings: Settings) -> str:
+    if not isinstance(storage, LocalStorage) and not file.is_unversioned:
+        return file.stamp
+    digest = settings.cache.get_record("sources", file.identity, str)
+    if digest is None:
+        with storage.open(file) as opened:
+            digest = digest_stream(opened)
+        settings.cache.put_record("sources", file.identity, digest)
+    return digest

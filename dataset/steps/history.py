@@ -1,0 +1,78 @@
+"""Says why a step has to run, by comparing it with the nearest earlier run of a step of that name."""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+
+from oncemap.cache.digest import key_of
+from oncemap.cache.fingerprint import Part
+from oncemap.cache.inputs import Input
+from oncemap.cache.storage import FileVersion, public_url
+from oncemap.cache.store import Cache
+
+_MAX_RUNS = 8
+_MAX_SHOWN = 3
+_MARK_BYTES = 6
+
+
+class Run(Struct):
+    """Digests only, but for numbers that are plainly no secret."""
+
+    parts: dict[str, Part]
+    columns: dict[str, str]  # the identity of each column that was read
+    files: bytes  # for each source file, a mark of its name and one of its version
+
+    @classmethod
+    def of(cls, parts: Mapping[str, Part], columns: Mapping[str, str], files: Sequence[FileVersion]) -> "Run":
+        marks = (key_of(public_url(file.url))[: 2 * _MARK_BYTES] + file.identity[: 2 * _MARK_BYTES] for file in files)
+        return cls(dict(parts), dict(columns), bytes.fromhex("".join(marks)))
+
+    def versions(self) -> dict[bytes, bytes]:
+        starts = range(0, len(self.files), 2 * _MARK_BYTES)
+        return {self.files[at : at + _MARK_BYTES]: self.files[at + _MARK_BYTES : at + 2 * _MARK_BYTES] for at in starts}
+
+
+class History:
+    def __init__(self, cache: Cache, name: object, run: Run) -> None:
+        self._cache, self._key, self._run = cache, key_of(name), run
+        self._earlier = cache.get_record("history", self._key, list[Run]) or []
+
+    def record(self) -> None:
+        others = [run for run in self._earlier if run != self._run]
+        self._cache.put_record("history", self._key, [self._run, *others][:_MAX_RUNS])
+
+    def reason(self, changed_inputs: Sequence[Input] = ()) -> str:
+        """Empty if nothing like this step has run."""
+        differences = [
+            f"{'variable' if item.kind == 'variable' else 'file'} {item.name} changed" for item in changed_inputs
+        ]
+        if not differences:
+            if not self._earlier:
+                return ""
+            differences = min((_differences(run, self._run) for run in self._earlier), key=len)
+        more = [f"and {len(differences) - _MAX_SHOWN} more"] * (len(differences) > _MAX_SHOWN)
+        return ", ".join(differences[:_MAX_SHOWN] + more) or "an earlier run did not finish, or its results are gone"
+
+
+def _differences(old: Run, new: Run) -> list[str]:
+    values, changes = [], []
+    for name, part in new.parts.items():
+        before = old.parts.get(name, part)
+        if before.digest != part.digest:
+            is_shown = before.shown is not None and part.shown is not None
+            values += [f"{name}: {before.shown} → {part.shown}"] * is_shown
+            changes += [f"{name} changed"] * (not is_shown)
+    if not values and not changes:
+        changes = [f"{name} is new" for name in new.parts if name not in old.parts]
+        changes += [f"{name} is gone" for name in old.parts if name not in new.parts]
+    columns = [f"column {name!r} changed" for name, now in new.columns.items() if old.columns.get(name, now) != now]
+    return values + changes + (_file_differences(old, new) or columns)
+
+
+def _file_differences(old: Run, new: Run) -> list[str]:
+    before, now = old.versions(), new.versions()
+    added = len(now.keys() - before.keys())
+    changed = sum(before.get(name, version) != version for name, version in now.items())
+    total = f"{len(now):,} file{'s' * (len(now) != 1)}"
+    found = [f"{added:,} of {total} {'is' if added == 1 else 'are'} new"] * bool(added)
+    return found + [f"{changed:,} of {total} changed"] * bool(changed)

@@ -1,0 +1,64 @@
+"""Casts that a user asks for. They may round a float, but never drop a digit, a field or a label."""
+
+from typing import Any
+
+import pyarrow as pa
+
+from oncemap.values.convert import conform, null_mask, rebuild_list, to_values
+from oncemap.values.encode import to_array
+from oncemap.values.features import ClassLabel, List, arrow_type
+from oncemap.values.types import is_json, is_list, is_text, public_type
+
+
+def cast(array: pa.Array, feature: Any) -> pa.Array:
+    """Raises ValueError for a value that does not fit."""
+    target = arrow_type(feature)
+    if is_json(target) or array.null_count == len(array):
+        return conform(array, target) if is_json(target) else pa.nulls(len(array), target)
+    if is_json(array.type):
+        return _cast_mixed(to_values(array), feature)
+    array = conform(array, public_type(array.type))
+    if isinstance(feature, ClassLabel):
+        return _cast_labels(array, feature)
+    if isinstance(feature, List) and is_list(array.type):
+        return rebuild_list(array, target, lambda items, _: cast(items, feature.feature))
+    if isinstance(feature, dict) and pa.types.is_struct(array.type):
+        members = dict(zip(array.type.names, array.flatten(), strict=True))
+        return _struct(members, feature, len(array), null_mask(array))
+    try:
+        return array.cast(target)
+    except pa.ArrowNotImplementedError:
+        raise ValueError(f"{array.type} cannot become {target}") from None
+
+
+def _struct(members: dict[str, pa.Array], feature: dict[str, Any], length: int, nulls: Any) -> pa.Array:
+    if undeclared := [name for name in members if name not in feature]:
+        raise ValueError(f"it has the fields {undeclared}, which the features do not declare")
+    children = [cast(members.get(name, pa.nulls(length)), member) for name, member in feature.items()]
+    return pa.StructArray.from_arrays(children, list(feature), mask=nulls)
+
+
+def _cast_mixed(values: list[Any], feature: Any) -> pa.Array:
+    if isinstance(feature, dict) and all(value is None or isinstance(value, dict) for value in values):
+        names = dict.fromkeys(name for value in values for name in value or ())
+        members = {name: to_array([(value or {}).get(name) for value in values]) for name in names}
+        return _struct(members, feature, len(values), to_array([value is None for value in values]))
+    arrays = [to_array([value]) for value in values]
+    if stubborn := next((array for array in arrays if is_json(array.type)), None):
+        raise ValueError(f"{to_values(stubborn)[0]!r:.60} cannot become {arrow_type(feature)}")
+    return pa.concat_arrays([cast(array, feature) for array in arrays])
+
+
+def _cast_labels(array: pa.Array, labels: ClassLabel) -> pa.Array:
+    import pyarrow.compute as pc
+
+    if is_text(array.type):
+        numbers = pc.index_in(array, pa.array(labels.names, array.type))
+        if numbers.null_count > array.null_count:
+            labels.str2int(array.drop_null().to_pylist())  # raises, naming the value
+        array = numbers
+    array = array.cast(pa.int64())
+    for number in pc.min_max(array).as_py().values():
+        if number != -1:
+            labels.int2str(number)
+    return array

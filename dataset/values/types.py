@@ -1,0 +1,167 @@
+"""Arrow types: the narrowest one that holds the values of several."""
+
+from collections.abc import Callable, Iterable
+from functools import lru_cache, reduce
+
+import pyarrow as pa
+
+JSON = pa.json_()
+# Integers beside floats. They are stored apart, since a string in a later block makes the column JSON, and 1
+# must then still be 1. Users see float64.
+NUMBERS = pa.sparse_union([pa.field("int", pa.int64()), pa.field("float", pa.float64())])
+
+_MAX_DECIMAL_DIGITS = 76
+
+
+class MixedTypesError(TypeError):
+    """No column type holds these values unchanged."""
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType) and not pa.types.is_map(kind)
+
+
+def is_json(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.JsonType)
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
+
+
+def is_bytes(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_fixed_size_binary(kind))
+
+
+def is_number(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == NUMBERS)
+
+
+def list_like(kind: pa.DataType, item: pa.DataType) -> pa.DataType:
+    if isinstance(kind, pa.FixedSizeListType):
+        return pa.list_(item, kind.list_size)
+    return pa.large_list(item) if isinstance(kind, pa.LargeListType) else pa.list_(item)
+
+
+def map_leaves(kind: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
+    if is_list(kind):
+        return list_like(kind, map_leaves(kind.value_type, change))
+    if pa.types.is_struct(kind):
+        return pa.struct([(field.name, map_leaves(field.type, change)) for field in kind])
+    return change(kind)
+
+
+def leaves(kind: pa.DataType) -> list[pa.DataType]:
+    if is_list(kind):
+        return leaves(kind.value_type)
+    return [leaf for field in kind for leaf in leaves(field.type)] if pa.types.is_struct(kind) else [kind]
+
+
+def holds_json(kind: pa.DataType) -> bool:
+    return any(map(is_json, leaves(kind)))
+
+
+def is_mutable(kind: pa.DataType) -> bool:
+    """Whether a function could change one of these values in place."""
+    return bool(pa.types.is_nested(kind)) or isinstance(kind, pa.BaseExtensionType)
+
+
+def public_type(kind: pa.DataType, has_huge_integers: bool = False) -> pa.DataType:
+    """The type that users see: no encodings, views or names of list items."""
+
+    def plain(leaf: pa.DataType) -> pa.DataType:
+        if leaf == NUMBERS:
+            return JSON if has_huge_integers else pa.float64()
+        if pa.types.is_dictionary(leaf):
+            return public_type(leaf.value_type)
+        if isinstance(leaf, pa.BaseExtensionType) and leaf.extension_name.startswith("datasets."):
+            return public_type(leaf.storage_type)
+        views = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+        return JSON if is_json(leaf) else views.get(leaf, leaf) if leaf.num_fields == 0 else leaf
+
+    return map_leaves(kind, plain)
+
+
+def unify_all(kinds: Iterable[pa.DataType]) -> pa.DataType:
+    return reduce(unify, kinds, pa.null())
+
+
+def unify(first: pa.DataType, second: pa.DataType) -> pa.DataType:
+    """Associative, so that the result does not depend on where blocks begin."""
+    if first == second or pa.types.is_null(second):
+        return first
+    if pa.types.is_null(first):
+        return second
+    if is_list(first) and is_list(second):
+        item = unify(first.value_type, second.value_type)
+        if first.id == second.id and getattr(first, "list_size", 0) == getattr(second, "list_size", 0):
+            return list_like(first, item)
+        is_large = pa.types.is_large_list(first) or pa.types.is_large_list(second)
+        return pa.large_list(item) if is_large else pa.list_(item)
+    if pa.types.is_struct(first) and pa.types.is_struct(second) and set(first.names) == set(second.names):
+        return pa.struct([(field.name, unify(field.type, second[field.name].type)) for field in first])
+    if (wider := _unify_leaves(first, second)) is not None:
+        return wider
+    if all(map(_fits_json, leaves(first) + leaves(second))):
+        return JSON
+    raise MixedTypesError(f"it mixes {first} and {second}, and no type holds both unchanged")
+
+
+def _unify_leaves(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
+    def both(test: Callable[[pa.DataType], bool]) -> bool:
+        return test(first) and test(second)
+
+    if both(pa.types.is_integer):
+        return _unify_integers(first, second)
+    if both(pa.types.is_floating):
+        return max(first, second, key=lambda kind: kind.bit_width)
+    if both(is_number):
+        return None if pa.uint64() in (first, second) else NUMBERS
+    if both(is_text):
+        return pa.large_string()
+    if both(is_bytes):
+        return pa.large_binary() if pa.large_binary() in (first, second) else pa.binary()
+    if both(pa.types.is_timestamp) and (first.tz is None) == (second.tz is None):
+        return pa.timestamp(_finer_unit(first, second), first.tz if first.tz == second.tz else "UTC")
+    if both(pa.types.is_duration):
+        return pa.duration(_finer_unit(first, second))
+    if both(pa.types.is_time):
+        return first if first.unit == _finer_unit(first, second) else second
+    if both(pa.types.is_date):
+        return pa.date64()
+    if both(pa.types.is_decimal):
+        scale = max(first.scale, second.scale)
+        digits = scale + max(first.precision - first.scale, second.precision - second.scale)
+        if digits <= _MAX_DECIMAL_DIGITS:
+            return (pa.decimal128 if digits <= 38 else pa.decimal256)(digits, scale)
+    return None
+
+
+def _unify_integers(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
+    signed = [kind for kind in (first, second) if pa.types.is_signed_integer(kind)]
+    if len(signed) != 1:
+        return max(first, second, key=lambda kind: kind.bit_width)
+    bits = max(kind.bit_width * (1 if kind in signed else 2) for kind in (first, second))
+    return pa.type_for_alias(f"int{bits}") if bits <= 64 else None
+
+
+def _finer_unit(first: pa.DataType, second: pa.DataType) -> str:
+    return str(max(first.unit, second.unit, key=["s", "ms", "us", "ns"].index))
+
+
+def _fits_json(kind: pa.DataType) -> bool:
+    return is_number(kind) or is_text(kind) or is_json(kind) or kind in (pa.null(), pa.bool_())
+
+
+def pack_type(kind: pa.DataType) -> bytes:
+    return bytes(pa.schema([("", kind)]).serialize().to_pybytes())
+
+
+@lru_cache(maxsize=1024)
+def unpack_type(packed: bytes) -> pa.DataType:
+    return unpack_schema(packed).field(0).type
+
+
+@lru_cache(maxsize=1024)
+def unpack_schema(packed: bytes) -> pa.Schema:
+    return pa.ipc.read_schema(pa.py_buffer(packed))

@@ -1,0 +1,81 @@
+"""Helpers that the tests share."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+import oncemap
+
+ROOT = Path(__file__).parent.parent
+
+
+class Calls:
+    """Counts in a file, so that calls in any process are seen."""
+
+    def __init__(self, path):
+        self.path = str(path)
+
+    def note(self, count=1):
+        with open(self.path, "ab") as file:
+            file.write(b"." * count)
+
+    def take(self):
+        """The count since the last take."""
+        if not os.path.exists(self.path):
+            return 0
+        count = os.path.getsize(self.path)
+        os.unlink(self.path)
+        return count
+
+
+def write_jsonl(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def in_files(folder, *blocks):
+    """A dataset with one JSON Lines file, and so one block, for each list of rows."""
+    folder = Path(folder)
+    folder.mkdir(exist_ok=True)
+    for number, rows in enumerate(blocks):
+        write_jsonl(folder / f"{number:03}.jsonl", rows)
+    return oncemap.load_dataset("json", data_files=str(folder / "*.jsonl"), split="train")
+
+
+def write_parquet(path, columns, **options):
+    pq.write_table(pa.table(columns), path, **options)
+    return str(path)
+
+
+def run_script(source, folder, name="job.py", check=True, **variables):
+    """Runs Python source in a fresh process, in `folder`."""
+    (Path(folder) / name).write_text(textwrap.dedent(source))
+    environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "1", **variables}
+    done = subprocess.run([sys.executable, name], cwd=folder, env=environment, capture_output=True, text=True)
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def exactly(value):
+    """For comparisons in which 1, 1.0 and True differ, and NaN equals itself."""
+    return repr(value)
+
+
+def make_tokenizer(words=("the", "film", "was", "good", "bad", "a", "##s", "plot")):
+    from transformers import BertTokenizer
+
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words]
+    return BertTokenizer(vocab={token: number for number, token in enumerate(tokens)})
