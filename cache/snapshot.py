@@ -9,6 +9,7 @@ import functools
 import importlib
 import importlib.util
 import io
+import marshal
 import os
 import pickle
 import struct
@@ -20,7 +21,7 @@ from typing import Any
 
 import cloudpickle
 
-from oncemap.cache.fingerprint import FingerprintError, rules
+from oncemap.cache.fingerprint import FingerprintError, examine, rules
 from oncemap.cache.fingerprint.bindings import Unbound, bindings, cells, content_of, is_user_module, module_content
 from oncemap.cache.fingerprint.origins import is_library_name, library_version
 from oncemap.cache.watch import WATCHER_GLOBAL, Watcher
@@ -78,7 +79,7 @@ class Sandbox:
         return None
 
 
-def take_snapshot(value: object, label: str) -> tuple[bytes, list[type]]:
+def take_snapshot(value: object, label: str, function: object) -> tuple[bytes, list[type]]:
     """The pickled value, and the user's classes in it, by which to recognise the copies' exceptions."""
     stream = io.BytesIO()
     pickler = _Pickler(stream)
@@ -86,8 +87,12 @@ def take_snapshot(value: object, label: str) -> tuple[bytes, list[type]]:
         pickler.dump(value)
         pickler.dump(pickler.classes)
     except Exception as error:
-        raise FingerprintError.at([label, *pickler.trail()], pickler.latest, "send", error) from None
-    return stream.getvalue(), pickler.classes
+        cause = error
+    else:
+        return stream.getvalue(), pickler.classes
+    # Pickle does not say where the object is. The walk mostly fails at the same one, and does.
+    examine(function, label, in_full=True)
+    raise FingerprintError.at([label, "…"], pickler.latest, "send", cause)
 
 
 def load_snapshot(payload: Any) -> tuple[Any, Sandbox]:
@@ -118,16 +123,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(stream, protocol=5)
         self.classes: list[type] = []
         self.latest: object = None
-        self._names: list[tuple[str, object]] = []
         self._homes: dict[int, _Later] = {}
 
     def persistent_id(self, value: object) -> str | None:
         return "sandbox" if value is _SANDBOX else None
-
-    def trail(self) -> list[str]:
-        """The name under which some function holds the object that failed, or the nearest before it."""
-        holders = [label for label, value in self._names if value is self.latest]
-        return holders[:1] or ["…"]
 
     def reducer_override(self, value: Any) -> Any:
         self.latest = value
@@ -137,6 +136,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented if is_library_name(value) else self._function(value)
         if isinstance(value, type):
             return self._class(value)
+        if isinstance(value, CodeType):
+            # cloudpickle drops the file name, and with it the source lines of a traceback.
+            return marshal.loads, (marshal.dumps(value),)
         if value is importlib:
             return getattr, (_SANDBOX, "importlib")
         if is_user_module(value):
@@ -177,7 +179,6 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _content(self, function: FunctionType) -> Iterable[tuple[_Later, str, Any]]:
         for binding in bindings(function):
-            self._names.append((binding.label, binding.value))
             for module in binding.imports:
                 yield self._home(vars(module)), "__name__", module.__name__
             for position, (home, name, value) in enumerate(binding.hops):

@@ -10,6 +10,7 @@ import pyarrow as pa
 from oncemap.blocks import BlockList
 from oncemap.cache.storage import public_url
 from oncemap.column import Column
+from oncemap.frames import hide_own_frames
 from oncemap.lineage import Lineage
 from oncemap.rows import Indices, Rows, as_dicts
 from oncemap.settings import PathLike, Settings
@@ -184,7 +185,11 @@ class Dataset:
         if export_to is not None and request.options.keep_in_memory:
             raise ValueError("Pass keep_in_memory or cache_file_name, not both.")
         target = None if features is None else schema_for(features)
-        lineage = Lineage(FunctionRecipe(request, self._cache_dir), [self._lineage])
+        try:
+            lineage = Lineage(FunctionRecipe(request, self._cache_dir), [self._lineage])
+        except Exception as error:
+            hide_own_frames(error)
+            raise
         result = Dataset(lineage, self._cache_dir)._with_features(target, request.options)
         if export_to is not None:
             result._exported_to = write_arrow_file(result.to_arrow(), export_to, Settings.current(self._cache_dir))

@@ -1,7 +1,8 @@
 """Structural fingerprints: equal for code and values that give equal results, in any process."""
 
+from oncemap.cache.fingerprint.result import Fingerprint, FingerprintError, Part
 from oncemap.cache.fingerprint.rules import register_fingerprint
-from oncemap.cache.fingerprint.walker import Fingerprint, FingerprintError, Part, examine
+from oncemap.cache.fingerprint.walker import examine
 
 __all__ = ["Fingerprint", "FingerprintError", "Part", "examine", "fingerprint", "register_fingerprint"]
 

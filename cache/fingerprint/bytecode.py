@@ -166,7 +166,7 @@ class Access(NamedTuple):
 
 def accesses(ops: Sequence[Op], start: int) -> Iterator[tuple[Access, int]]:
     """What is looked up in turn on the value that `ops[start - 1]` loads, each with the index after it."""
-    while True:
+    while start < len(ops):
         op = ops[start]
         if op.name == "LOAD_ATTR":
             start += 1

@@ -67,6 +67,9 @@ class _Summariser:
         for scope in self._scopes:
             self._find_imports(scope)
         form = [self._canonical(scope) for scope in self._scopes]
+        if "__class__" in code.co_freevars:
+            # `super()` reads this cell without loading it.
+            self._refer(Reference("cell", "__class__", ()))
         # Version 2 has no back-references, which would follow object identity.
         self.summary.digest = digest_bytes(marshal.dumps(form, 2))
         self.summary.references = list(self._references)

@@ -5,16 +5,18 @@ row's result depend on the rows before it.
 """
 
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from itertools import islice
+from operator import is_
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from oncemap.cache.fingerprint.bindings import Unbound, cells, content_of, is_user_module
 from oncemap.cache.fingerprint.bytecode import Op, Scope, is_captured, scopes
 from oncemap.cache.fingerprint.rules import type_names
-from oncemap.cache.fingerprint.walker import Fingerprint
+from oncemap.cache.fingerprint.result import Fingerprint
 
 # Using one of these changes it.
 _SELF_ADVANCING = frozenset(
@@ -26,11 +28,13 @@ _SELF_ADVANCING = frozenset(
         "torch.Generator",
     }
 )
-_CONTAINERS = (list, set, dict, deque, bytearray)
+_CONTAINERS = (list, set, dict, deque)
 _ADDING = frozenset({"add", "append", "appendleft", "extend", "insert", "update", "subtract"})
 _REMOVING = frozenset({"clear", "discard", "remove", "reverse", "rotate", "sort"})
 _TAKING = frozenset({"pop", "popitem", "popleft"})
+_MAX_COMPARED_ITEMS = 64
 _CONSTRUCTORS = ("__init__", "__new__", "__post_init__", "__setstate__", "__init_subclass__")
+_ATTRIBUTE_TESTS = (("LOAD_GLOBAL", "hasattr"), ("LOAD_GLOBAL", "getattr"))
 _FIRST_IN_PLACE_OPERATOR = 13
 
 
@@ -88,6 +92,32 @@ def find_hidden_state(found: Fingerprint) -> HiddenState:
     return state
 
 
+class Tripwire:
+    """Notices at run time the changes that the code does not show, such as to a set that it passes to a helper."""
+
+    def __init__(self, mutables: Sequence[tuple[str, Any]], expected: Collection[str]) -> None:
+        self._expected = expected
+        # A defaultdict grows when it is only read.
+        watched = [(name, value) for name, value in mutables if name not in expected and type(value) is not defaultdict]
+        self._before = [(name, value, self._outline(value)) for name, value in watched]
+
+    def changed(self) -> list[str]:
+        return [name for name, value, before in self._before if not _is_same(before, self._outline(value, before))]
+
+    def _outline(self, value: Any, before: tuple[int, Any] | None = None) -> tuple[int, Any]:
+        if not isinstance(value, _CONTAINERS):
+            # New attributes are what cached_property and the like leave.
+            members = getattr(value, "__dict__", {})
+            names = [name for name in members if name not in self._expected] if before is None else before[1]
+            return 0, {name: members.get(name) for name in names}
+        items = value.values() if isinstance(value, dict) else value
+        return len(value), dict(enumerate(islice(items, _MAX_COMPARED_ITEMS)))
+
+
+def _is_same(before: tuple[int, Any], now: tuple[int, Any]) -> bool:
+    return before[0] == now[0] and all(map(is_, before[1].values(), now[1].values()))
+
+
 def _is_iterator(value: object) -> bool:
     # Streams are iterators too, but the only ones that get this far are stdout and stderr.
     return hasattr(type(value), "__next__") and not hasattr(value, "fileno")
@@ -135,6 +165,8 @@ def _uses_in(function: FunctionType, scope: Scope, receiver: Any) -> Iterator[tu
             value, at = getattr(value, "__dict__", {}).get(name, _class_attribute(value, name)), at + 1
         if ops[at].name == "STORE_ATTR":
             yield (id(_holder(value)), ops[at].arg), _Use(_How.ASSIGN, scope, index)
+        elif ops[index - 1][:2] in _ATTRIBUTE_TESTS and ops[at].name == "LOAD_CONST":
+            yield (id(_holder(value)), ops[at].arg), _Use(_How.TEST, scope, index)
         elif ops[at][:2] == ("COPY", 1) and ops[at + 1].name == "LOAD_ATTR":
             yield (id(_holder(value)), ops[at + 1].arg), _Use(_How.CHANGE, scope, index)
         else:
@@ -154,6 +186,10 @@ def _is_in_place(op: Op) -> bool:
     return op.name == "BINARY_OP" and op.arg >= _FIRST_IN_PLACE_OPERATOR
 
 
+def _is_none_test(ops: Sequence[Op]) -> bool:
+    return ops[0][:2] == ("LOAD_CONST", None) and ops[-1].name == "IS_OP"
+
+
 def _classify(ops: Sequence[Op], at: int, value: Any) -> list[_How]:
     """What the operations from `at` on do with the value that was just loaded."""
     op = ops[at]
@@ -167,7 +203,7 @@ def _classify(ops: Sequence[Op], at: int, value: Any) -> list[_How]:
         return [_How.FETCH if op.arg == "get" else _How.READ]
     if op.name == "CONTAINS_OP":
         return [_How.CONTAINS]
-    if op.name in ("TO_BOOL", "UNARY_NOT") or "JUMP" in op.name or ops[at + 1].name == "IS_OP":
+    if op.name in ("TO_BOOL", "UNARY_NOT") or "JUMP" in op.name or _is_none_test(ops[at : at + 2]):
         return [_How.TEST]
     depth = 0
     for index in range(at, len(ops)):

@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Callable
-from functools import cache
 from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
 
@@ -49,8 +48,7 @@ def register_fingerprint(kind: type[T], describe: Callable[[T], object]) -> None
     _REGISTERED[kind] = describe
 
 
-@cache
-def type_names(kind: Any) -> tuple[str, ...]:
+def type_names(kind: type) -> tuple[str, ...]:
     return tuple(f"{base.__module__}.{base.__qualname__}" for base in kind.__mro__)
 
 
@@ -58,10 +56,10 @@ def has_rule(kind: type) -> bool:
     return _hook_for(kind) is not None or any(name in _BUILT_IN for name in type_names(kind))
 
 
-def essence(value: Any) -> Essence | None:
+def essence(value: Any, with_hooks: bool = True) -> Essence | None:
     """The values to hash in the object's place, or None if there is no rule for it."""
     kind: Any = type(value)
-    if hook := _hook_for(kind):
+    if with_hooks and (hook := _hook_for(kind)):
         return (kind, hook(value))
     for name in type_names(kind):
         if name in _BUILT_IN and (found := _BUILT_IN[name](value)) is not None:

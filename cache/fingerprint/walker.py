@@ -2,18 +2,15 @@
 
 import copyreg
 import marshal
-import re
 import sys
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from functools import partial
 from importlib import import_module
 from pathlib import PurePath
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
-
-from msgspec import Struct
 
 from oncemap.cache.digest import Hasher, key_of
 from oncemap.cache.fingerprint import rules
@@ -30,70 +27,21 @@ from oncemap.cache.fingerprint.bindings import (
 )
 from oncemap.cache.fingerprint.classes import class_content
 from oncemap.cache.fingerprint.code import summarise
-from oncemap.cache.fingerprint.origins import PYTHON, is_library_name, library_version
+from oncemap.cache.fingerprint.origins import is_library_name, library_version
+from oncemap.cache.fingerprint.result import Fingerprint, FingerprintError, Part
 
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
 _IMMUTABLE_TYPE = 1 << 8  # in `type.__flags__`; only compiled classes have it
+_CONTAINERS = (list, dict, set, deque)
+_MAX_MUTABLES = 256
 _MAX_NOTED_STRINGS = 256  # of one container; larger ones are data, not names
-_SECRET_NAME = re.compile(r"secret|passw|credential|(?<![a-z])(key|token|pin|salt|auth)(?![a-z])", re.IGNORECASE)
 _INTROSPECTION = ("inspect.", "builtins.locals", "builtins.vars", "builtins.eval", "typing.get_type_hints")
 _DYNAMIC_IMPORTS = ("importlib.import_module", "builtins.__import__")
 
 
-class FingerprintError(TypeError):
-    """A value that a step depends on cannot be hashed, or cannot be sent to workers."""
-
-    @classmethod
-    def at(cls, trail: Iterable[str], value: object, action: str, cause: BaseException) -> "FingerprintError":
-        kind = type(value).__qualname__
-        return cls(
-            f"Cannot {action} {' → '.join(trail)}, a {kind}: {cause}\n"
-            "  If it is a connection, a file or another live resource, create it inside the function; a "
-            "helper under @functools.cache creates it once per worker.\n"
-            "  If it is part of your own class, leave it out in __getstate__. If only the hash fails, see "
-            "oncemap.register_fingerprint."
-        )
-
-
-class Part(Struct, frozen=True, array_like=True):
-    """One named ingredient of a fingerprint, kept to say later what has changed."""
-
-    digest: str
-    shown: str | None = None  # Only numbers and the like: a string may be a secret.
-
-    @classmethod
-    def of(cls, name: str, digest: str, value: object) -> "Part":
-        is_harmless = value is None or type(value) in (bool, int, float)
-        return cls(digest, repr(value) if is_harmless and not _SECRET_NAME.search(name) else None)
-
-
-@dataclass
-class Fingerprint:
-    """A digest, and what was met on the way to it."""
-
-    digest: str = ""
-    parts: dict[str, Part] = field(default_factory=dict)
-    libraries: dict[str, str] = field(default_factory=dict)  # module -> version
-    library_names: set[str] = field(default_factory=set)  # such as "os.environ.get"
-    functions: list[FunctionType] = field(default_factory=list)  # the user's
-    instances: list[tuple[str, Any]] = field(default_factory=list)  # label, object that is not plain data
-    words: set[str] = field(default_factory=set)  # strings and attribute names
-    paths: set[str] = field(default_factory=set)  # constants and variables that might name a file
-    indirect: list[Any] = field(default_factory=list)  # modules and classes that are only found at run time
-
-    def absorb(self, other: "Fingerprint") -> None:
-        """Adds what another walk met. The digest and the parts stay."""
-        self.libraries |= other.libraries
-        self.library_names |= other.library_names
-        self.functions += [function for function in other.functions if function not in self.functions]
-        self.instances += other.instances
-        self.words |= other.words
-        self.paths |= other.paths
-        self.indirect += other.indirect
-
-
-def examine(value: object, name: str | None = None) -> Fingerprint:
-    walker = Walker()
+def examine(value: object, name: str | None = None, in_full: bool = False) -> Fingerprint:
+    """With `in_full` it walks all that pickle would, past hooks and unused attributes."""
+    walker = Walker(in_full)
     label = name or getattr(value, "__name__", None) or type(value).__name__
     try:
         walker.walk(value, str(label))
@@ -110,7 +58,9 @@ class Walker:
     Which part refers to which is kept apart, in `_links`, so that one edit changes one part.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, in_full: bool = False) -> None:
+        self._in_full = in_full
+        self._library_depth = 0  # of library objects around the value in hand
         self.found = Fingerprint()
         self.trail: list[str] = []
         self._hasher = Hasher()
@@ -175,15 +125,21 @@ class Walker:
         self._emit(["link"])
 
     def _library(self, module: str, name: str) -> None:
-        version = library_version(module) or PYTHON
+        version = library_version(module)
         dotted = f"{module}.{name}".rstrip(".")
-        self.found.libraries[module] = version
         self.found.library_names.add(dotted)
         self._emit(["library", dotted])
-        self._digests.append(version)
+        # Cython's own classes name a module that is not installed.
+        if version is not None:
+            self.found.libraries[module] = version
+            self._digests.append(version)
 
     def _visit_content(self, value: Any) -> None:
         kind = type(value)
+        is_library_object = not isinstance(value, _CONTAINERS) and bool(library_version(kind.__module__))
+        is_foreign = is_library_object and kind is not partial and kind is not MethodType
+        if not (is_library_object or self._library_depth) and len(self.found.mutables) < _MAX_MUTABLES:
+            self.found.mutables.append((self.trail[-1].removeprefix("global "), value))
         if kind is list:
             self._visit_items("list", value)
         elif kind is dict:
@@ -195,14 +151,16 @@ class Walker:
         else:
             self.found.instances.append((self.trail[-1], value))
             try:
-                essence = rules.essence(value) or self._reduce(value)
+                essence = rules.essence(value, with_hooks=not self._in_full) or self._reduce(value)
             except (FingerprintError, RecursionError):
                 raise
             except Exception as error:
-                raise FingerprintError.at(self.trail, value, "hash", error) from None
+                raise FingerprintError.at(self.trail, value, "send" if self._in_full else "hash", error) from None
             self._emit(["object", len(essence)])
+            self._library_depth += is_foreign
             for item in essence:
                 self._visit_state(item)
+            self._library_depth -= is_foreign
 
     def _visit_state(self, item: Any) -> None:
         # Rules and __reduce__ make their containers anew or hand out the object's own: identity says nothing.
@@ -217,8 +175,9 @@ class Walker:
         reduced: Any = reducer(value) if reducer else value.__reduce_ex__(4)
         if isinstance(reduced, str):
             module = getattr(value, "__module__", None) or type(value).__module__
-            return (rules.Named(module, reduced), type(value))
-        build, arguments, state, items, pairs, *_ = (*reduced, None, None, None)
+            # The user's own singletons are followed like any other object.
+            return (rules.Named(module, reduced),) if library_version(module) else (type(value), vars(value))
+        build, arguments, state, items, pairs = (reduced + (None,) * 3)[:5]
         if isinstance(value, set | frozenset):
             arguments = (set(value),)
         return (type(value), build, arguments, state, items and list(items), pairs and list(pairs))
@@ -336,7 +295,7 @@ class Walker:
         name = _public_name(home, label.removeprefix("global ")) if label.startswith("global ") else label
         depth = len(self.trail)
         self.trail.append(label)
-        while path and (inner := plain_member(value, path[0])) is not Unbound:
+        while path and not self._in_full and (inner := plain_member(value, path[0])) is not Unbound:
             # `config.max_length` does not depend on the rest of `config`.
             name += str(path[0])
             self.trail.append(str(path[0]).lstrip("."))

@@ -122,7 +122,7 @@ class MapAssembly:
         kind = public_type(kind, extent.has_huge_integers)
         if not self.allows_json and holds_json(kind) and not (old and holds_json(old.type)):
             raise MixedTypesError("its values have mixed types, and on_mixed_types is None")
-        is_old_feature = old and self.try_original_type and kind == old.type and _admits(feature_of(old), extent)
+        is_old_feature = old and kind == old.type and _admits(feature_of(old), extent)
         return old if is_old_feature else pa.field(name, kind)
 
     def _block(

@@ -113,7 +113,7 @@ class Calling:
                 for each in zip(*arguments, strict=True):
                     outputs.append(function(*each))
         except BaseException as error:
-            return outputs, error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
+            return outputs, error
         return outputs, None
 
 

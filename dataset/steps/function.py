@@ -5,15 +5,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from glob import has_magic
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from oncemap.cache.digest import digest_stream, key_of
 from oncemap.cache.fingerprint import Part, examine
-from oncemap.cache.fingerprint.hidden_state import find_hidden_state
+from oncemap.cache.fingerprint.hidden_state import Tripwire, find_hidden_state
 from oncemap.cache.fingerprint.origins import library_version
 from oncemap.cache.storage import FileVersion, LocalStorage, Storage, locate, public_url
 from oncemap.settings import Settings
 from oncemap.steps import randomness
+
+if TYPE_CHECKING:
+    from oncemap.cache.snapshot import Sandbox
 
 _LOOKING_AROUND = frozenset(
     {"environ", "getenv", "expandvars", "exists", "isfile", "isdir", "is_file", "is_dir", "getsize", "stat"}
@@ -87,7 +90,7 @@ class StudiedFunction:
         names = self.found.library_names
         return bool(randomness.generators_used(names)) or randomness.uses_fresh_entropy(names)
 
-    def ship(self) -> tuple["ShippedFunction", list[type]]:
+    def ship(self, guards_state: bool) -> tuple["ShippedFunction", list[type]]:
         """The frozen copy, and the user's classes that it has copies of."""
         from oncemap.cache.snapshot import take_snapshot
 
@@ -100,8 +103,10 @@ class StudiedFunction:
             self.state.memoising,
             sorted(paths),
             not _LOOKING_AROUND.isdisjoint(found.words | last_names),
+            found.mutables if guards_state else [],
+            self.state.changed,
         )
-        payload, classes = take_snapshot(cargo, self.name)
+        payload, classes = take_snapshot(cargo, self.name, self.callable)
         return ShippedFunction(payload, found.libraries, randomness.generators_used(found.library_names)), classes
 
 
@@ -111,6 +116,18 @@ class _Cargo(NamedTuple):
     memoising: list[Any]
     named_files: list[str]
     looks_around: bool
+    mutables: list[tuple[str, Any]]
+    expected_changes: list[str]
+
+
+class LoadedFunction(NamedTuple):
+    call: Any
+    sandbox: "Sandbox"
+    tripwire: Tripwire
+
+
+class UnseenStateError(Exception):
+    """The function changed these captured objects, in a way that its code did not show."""
 
 
 @dataclass(frozen=True)
@@ -119,8 +136,7 @@ class ShippedFunction:
     libraries: Mapping[str, str]
     generators: tuple[str, ...]
 
-    def load(self) -> tuple[Any, Any]:
-        """The function and its sandbox."""
+    def load(self) -> LoadedFunction:
         from oncemap.cache.snapshot import load_snapshot
 
         self._check_libraries()
@@ -129,7 +145,7 @@ class ShippedFunction:
         watcher = sandbox.watcher
         watcher.memoising, watcher.named_files = frozenset(cargo.memoising), cargo.named_files
         watcher.looks_around = cargo.looks_around
-        return cargo.function, sandbox
+        return LoadedFunction(cargo.function, sandbox, Tripwire(cargo.mutables, cargo.expected_changes))
 
     def _check_libraries(self) -> None:
         for module, expected in self.libraries.items():

@@ -4,20 +4,28 @@ import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from oncemap.blocks import Block, BlockList, in_whole_batches, join_blocks
 from oncemap.cache.store import MissingObjectError
+from oncemap.frames import warn
 from oncemap.lineage import Made
 from oncemap.settings import PathLike, Settings
 from oncemap.steps.assemble import MapAssembly, assemble_filter
 from oncemap.steps.calls import Calling
-from oncemap.steps.function import StudiedFunction
+from oncemap.steps.function import StudiedFunction, UnseenStateError
 from oncemap.steps.read_set import RowUse, row_use
 from oncemap.steps.runner import RunOptions, Step, manifest_of, run_step
-from oncemap.warn import warn
 
 _MAX_CONCURRENT_CALLS = 1000
+_CARRIES = (
+    "{step} carries {names} from one row to the next, so it runs in one process, in order, and is cached only as a "
+    "whole. Pass stateful=True to confirm that, or stateful=False if no row's result depends on earlier rows."
+)
+_DISCARDS = (
+    "{step} changes {names}, but runs on a copy, so your own stays as it is. Return such values as a column, or "
+    "pass stateful=False to confirm that they are not needed."
+)
 
 
 @dataclass(frozen=True)
@@ -47,13 +55,19 @@ class Request:
             raise ValueError(f"batch_size must be a whole number, or None for all rows; got {self.batch_size!r}.")
 
 
+class _FirstRun(NamedTuple):
+    step_keys: list[str]
+    function_key: str
+    random_states: Mapping[str, str]
+
+
 class FunctionRecipe:
     """Runs a request on its input: now, and again if the result has to be repaired."""
 
     def __init__(self, request: Request, cache_dir: PathLike | None) -> None:
         self._request = request
         self._settings = Settings.current(cache_dir)
-        self._first: tuple[str, str, Mapping[str, str]] | None = None
+        self._first: _FirstRun | None = None
 
     def __call__(self, inputs: Sequence[BlockList], repairing: bool) -> Made:
         request, (source,) = self._request, inputs
@@ -63,21 +77,31 @@ class FunctionRecipe:
             request.version,
             request.depends_on,
             self._settings,
-            self._first and self._first[2],
+            self._first.random_states if self._first else None,
         )
         step = _plan(request, function, source)
         if self._first is None:
-            self._first = (step.key, function.key, function.random_states)
             _warn_of_state(request, step)
-            return run_step(step, source, self._settings)
+            return self._run_first(step, source)
         if repairing:
-            manifest_of(self._first[0], source, self._settings).forget()
-        if function.key != self._first[1]:
+            for key in self._first.step_keys:
+                manifest_of(key, source, self._settings).forget()
+        if function.key != self._first.function_key:
             raise MissingObjectError(
                 f"Cached results of {step.name} are missing or damaged, and cannot be made again in this process: "
                 "the function or something that it uses has changed since. Run the program again."
             )
         return run_step(replace(step, options=replace(step.options, reuse=True)), source, self._settings)
+
+    def _run_first(self, step: Step, source: BlockList) -> Made:
+        keys = [replace(step, is_sequential=is_sequential).key for is_sequential in {step.is_sequential, True}]
+        self._first = _FirstRun(keys, step.function.key, step.function.random_states)
+        try:
+            return run_step(step, source, self._settings)
+        except UnseenStateError as error:
+            warn(_CARRIES.format(step=step.name, names=_listed(error.args)))
+        self._request = replace(self._request, stateful=True)
+        return self._run_first(_plan(self._request, step.function, source), source)
 
 
 def _plan(request: Request, function: StudiedFunction, source: BlockList) -> Step:
@@ -122,6 +146,7 @@ def _plan(request: Request, function: StudiedFunction, source: BlockList) -> Ste
         # With nothing to read, all blocks of one length would share a result, whatever the function draws on.
         is_positional=request.with_indices or function.is_positional or not reads,
         is_sequential=is_sequential,
+        guards_state=request.stateful is None and not is_sequential,
         options=options,
     )
     if request.kind == "filter":
@@ -153,19 +178,9 @@ def _warn_of_state(request: Request, step: Step) -> None:
         return
     state = step.function.state
     if state.carried:
-        message = (
-            f"{step.name} carries {_listed(state.carried)} from one row to the next, so it runs in one process, in "
-            "order, and is cached only as a whole. Pass stateful=True to confirm that, or stateful=False if no "
-            "row's result depends on earlier rows."
-        )
+        warn(_CARRIES.format(step=step.name, names=_listed(state.carried)))
     elif state.discarded:
-        message = (
-            f"{step.name} changes {_listed(state.discarded)}, but runs on a copy, so your own stays as it is. "
-            "Return such values as a column, or pass stateful=False to confirm that they are not needed."
-        )
-    else:
-        return
-    warn(message)
+        warn(_DISCARDS.format(step=step.name, names=_listed(state.discarded)))
 
 
 def _listed(names: Sequence[str]) -> str:

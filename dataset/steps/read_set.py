@@ -144,10 +144,12 @@ class _Analysis:
     def _value_at(self, scope: Scope, start: int) -> tuple[Any, int]:
         """The value that the operations from `start` on always load, and the index after them."""
         op, function = scope.ops[start], self._function
+        if op.name not in _SIMPLE_LOADS:
+            raise _OutOfSightError
         if op.name == "LOAD_CONST":
             return op.arg, start + 1
         value = Unbound
-        if op.name in _SIMPLE_LOADS and op.arg not in self._unstable:
+        if op.arg not in self._unstable:
             if not is_captured(op, scope):
                 value = self._arguments.get(op.arg, Unbound) if scope.owners[op.arg] == 0 else Unbound
             elif op.is_variable:

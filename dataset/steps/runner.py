@@ -53,6 +53,7 @@ class Step:
     check: Callable[[Edit], None] = lambda edit: None
     is_positional: bool = False
     is_sequential: bool = False  # Each row's result may depend on all before it.
+    guards_state: bool = False  # It fails with UnseenStateError if it turns out to be sequential.
     options: RunOptions = field(default_factory=RunOptions)
 
     @property
@@ -72,6 +73,9 @@ def run_step(step: Step, source: BlockList, settings: Settings) -> Made:
     began = time.perf_counter()
     manifest = manifest_of(step.key, source, settings)
     found = manifest.recall() if step.options.reuse else None
+    if found is None and step.options.reuse and step.guards_state and step.function.found.mutables:
+        # An earlier run may have found out that the function carries state.
+        found = manifest_of(replace(step, is_sequential=True).key, source, settings).recall()
     stats = StepStats(step.name, 0, len(step.blocks), len(step.blocks), 0, 0, 0, None, "", step.function.fingerprint)
     if found is not None or not step.blocks:
         edits = found.value if found else []
@@ -97,7 +101,7 @@ class _Run:
 
     def compute(self, changed_inputs: Sequence[Input], stats: StepStats) -> tuple[list[list[Edit]], StepStats]:
         step, options = self._step, self._step.options
-        shipped, classes = step.function.ship()
+        shipped, classes = step.function.ship(step.guards_state)
         if not options.keep_in_memory:
             self._settings.cache.prepare()
         reason = self._reason(changed_inputs)

@@ -19,7 +19,7 @@ from oncemap.reader import Reader
 from oncemap.refs import Ref, Stored, digest_column
 from oncemap.steps.calls import Applied, Context
 from oncemap.steps.change import Change, Edit, to_edit
-from oncemap.steps.function import ShippedFunction
+from oncemap.steps.function import LoadedFunction, ShippedFunction, UnseenStateError
 from oncemap.steps.randomness import seeding
 from oncemap.values.convert import to_values
 from oncemap.values.types import pack_type
@@ -105,14 +105,13 @@ class StepWorker:
             self._cache.check_shared()
         self._reader = Reader(job.caches)
         self._packed_kinds = {name: pack_type(kind) for name, kind in job.kinds.items()}
-        self._function: Any = None
-        self._sandbox: Any = None
+        self._loaded: LoadedFunction | None = None
         self._run_rows = job.min_run_rows
         self._failed: FailedRows | None = None
 
     def describe(self, error: BaseException) -> Failure:
         failed, self._failed = self._failed, None
-        return Failure.of(error, self._sandbox.classes if self._sandbox else (), failed)
+        return Failure.of(error, self._loaded.sandbox.classes if self._loaded else (), failed)
 
     def run(self, piece: Piece, turn: Turn) -> Outcome:
         key = piece.block_key or self._block_key(piece)
@@ -154,24 +153,25 @@ class StepWorker:
 
     def _compute(self, piece: Piece, key: str, entry: Entry[Edit | Split], turn: Turn) -> Outcome:
         job = self._job
-        if self._sandbox is None:
-            self._function, self._sandbox = job.function.load()
+        function, sandbox, tripwire = self._loaded = self._loaded or job.function.load()
         began = time.perf_counter()
         arrays = self._reader.columns(piece.columns, job.kinds)
         pace = _Pace(piece.weight, time.perf_counter() - began, turn, job.transform.batch_size or 1)
         changes: list[Change] = []
         error = None
-        with self._sandbox.watcher.watching(), seeding(job.function.generators, key) as seed:
+        with sandbox.watcher.watching(), seeding(job.function.generators, key) as seed:
             while error is None and not pace.should_stop():
                 count = min(job.transform.batch_size or self._run_rows, piece.weight - pace.done)
                 run = {name: array.slice(pace.done, count) for name, array in arrays.items()}
                 context = Context(piece.offset + piece.start + pace.done, turn.slot if job.has_ranks else None, seed)
-                change, error = job.transform.apply(self._function, run, count, context)
+                change, error = job.transform.apply(function, run, count, context)
                 if change is not None:
                     changes.append(change)
                     wanted = pace.advance(change.rows_in, change.nbytes)
                     self._run_rows = max(job.min_run_rows, min(wanted, 8 * self._run_rows, job.max_run_rows))
-        inputs = self._sandbox.watcher.take_inputs()
+                if changed := tripwire.changed():
+                    raise UnseenStateError(*changed)
+        inputs = sandbox.watcher.take_inputs()
         bounds = [piece.start + row for row in pace.bounds_of_rest()]
         edit = to_edit(changes, None if job.keeps_in_memory else self._cache) if changes else None
         if edit is not None and job.writes_records:

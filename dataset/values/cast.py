@@ -7,7 +7,7 @@ import pyarrow as pa
 from oncemap.values.convert import conform, null_mask, rebuild_list, to_values
 from oncemap.values.encode import to_array
 from oncemap.values.features import ClassLabel, List, arrow_type
-from oncemap.values.types import is_json, is_list, is_text, public_type
+from oncemap.values.types import is_json, is_list, is_struct, is_text, public_type
 
 
 def cast(array: pa.Array, feature: Any) -> pa.Array:
@@ -22,7 +22,7 @@ def cast(array: pa.Array, feature: Any) -> pa.Array:
         return _cast_labels(array, feature)
     if isinstance(feature, List) and is_list(array.type):
         return rebuild_list(array, target, lambda items, _: cast(items, feature.feature))
-    if isinstance(feature, dict) and pa.types.is_struct(array.type):
+    if isinstance(feature, dict) and is_struct(array.type):
         members = dict(zip(array.type.names, array.flatten(), strict=True))
         return _struct(members, feature, len(array), null_mask(array))
     try:

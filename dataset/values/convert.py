@@ -8,25 +8,27 @@ import numpy as np
 import pyarrow as pa
 
 from oncemap.values.buffers import bytes_array, from_numpy, list_array, to_numpy, with_validity
-from oncemap.values.types import JSON, NUMBERS, holds_json, is_json, is_list, unify_all
+from oncemap.values.types import JSON, NUMBERS, is_json, is_list, is_struct, needs_decoding, unify_all
 
 _encode_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
 
 
 def to_values(array: pa.Array | pa.ChunkedArray) -> list[Any]:
     values: list[Any] = array.to_pylist()
-    if not holds_json(array.type):
+    if not needs_decoding(array.type):
         return values
-    return list(map(_json_decoder(array.type), values))
+    return list(map(_decoder(array.type), values))
 
 
-def _json_decoder(kind: pa.DataType) -> Callable[[Any], Any]:
+def _decoder(kind: pa.DataType) -> Callable[[Any], Any]:
     if is_json(kind):
         return lambda text: None if text is None else json.loads(text)
+    if kind == NUMBERS:
+        return lambda pair: pair and next((number for number in pair.values() if number is not None), None)
     if is_list(kind):
-        decode_item = _json_decoder(kind.value_type)
+        decode_item = _decoder(kind.value_type)
         return lambda items: items and list(map(decode_item, items))
-    decoders = {field.name: _json_decoder(field.type) for field in kind if holds_json(field.type)}
+    decoders = {field.name: _decoder(field.type) for field in kind if needs_decoding(field.type)}
     return lambda row: row and row | {name: decode(row[name]) for name, decode in decoders.items()}
 
 
@@ -53,7 +55,7 @@ def conform(array: pa.Array, target: pa.DataType) -> pa.Array:
         return conform(array.storage, target)
     if is_list(kind) and is_list(target):
         return rebuild_list(array, target, conform)
-    if pa.types.is_struct(kind) and pa.types.is_struct(target):
+    if is_struct(kind) and is_struct(target):
         members = dict(zip(kind.names, array.flatten(), strict=True))
         children = [conform(members[field.name], field.type) for field in target]
         return pa.StructArray.from_arrays(children, fields=list(target), mask=null_mask(array))
@@ -62,7 +64,7 @@ def conform(array: pa.Array, target: pa.DataType) -> pa.Array:
     if kind == NUMBERS:
         import pyarrow.compute as pc
 
-        return pc.coalesce(array.field(0).cast(target), array.field(1).cast(target))
+        return pc.coalesce(*(child.cast(target) for child in array.flatten()))
     return array.cast(target)
 
 
@@ -86,8 +88,7 @@ def _as_numbers(array: pa.Array) -> pa.Array:
         array.cast(field.type) if position == is_float else pa.nulls(len(array), field.type)
         for position, field in enumerate(NUMBERS)
     ]
-    codes = from_numpy(np.full(len(array), is_float, np.int8))
-    return pa.UnionArray.from_sparse(codes, children, [field.name for field in NUMBERS])
+    return pa.StructArray.from_arrays(children, fields=list(NUMBERS), mask=null_mask(array))
 
 
 def conform_all(arrays: Sequence[pa.Array], target: pa.DataType) -> pa.ChunkedArray:

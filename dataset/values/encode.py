@@ -7,7 +7,6 @@ import struct
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
-from functools import cache
 from itertools import chain
 from operator import itemgetter
 from typing import Any
@@ -101,8 +100,7 @@ def _by_groups(values: Sequence[Any], depth: int, group_of: Callable[[Any], obje
     return joined.take(from_numpy(np.argsort(list(chain.from_iterable(groups.values())))))
 
 
-@cache
-def _builder_for(kind: Any) -> Builder:
+def _builder_for(kind: type) -> Builder:
     for bases, builder in _BUILDERS:
         if issubclass(kind, bases):
             return builder
@@ -126,7 +124,7 @@ def _numbers(code: str) -> Builder:
     return build
 
 
-def _small_integers(values: Sequence[Any]) -> pa.Array | None:
+def _small_integers(values: list[Any] | tuple[Any, ...]) -> pa.Array | None:
     """Checks and packs token ids in one pass: marshal writes just such integers as "i" and four bytes."""
     with suppress(ValueError):
         packed = marshal.dumps(values, 2)

@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from oncemap.values.types import JSON, is_json, is_list, public_type
+from oncemap.values.types import JSON, is_json, is_list, is_struct, public_type
 
 # On a field whose feature says more than its Arrow type does.
 _FIELD_KEY = b"oncemap.feature"
@@ -192,11 +192,11 @@ def _feature(kind: pa.DataType, description: Any) -> Any:
     if is_list(kind):
         item = _feature(kind.value_type, description.get("feature"))
         return LargeList(item) if pa.types.is_large_list(kind) else List(item, getattr(kind, "list_size", -1))
-    if pa.types.is_struct(kind):
+    if is_struct(kind):
         # An old Sequence of a dict is a dict of lists.
         members = {key: [item] for key, item in description["feature"].items()} if name == "Sequence" else description
         return {member.name: _feature(member.type, members.get(member.name)) for member in kind}
-    if kind.num_fields or isinstance(kind, pa.BaseExtensionType | pa.FixedSizeBinaryType):
+    if kind.num_fields or isinstance(kind, pa.BaseExtensionType) or pa.types.is_fixed_size_binary(kind):
         return Other(kind)
     return Value(_DTYPE_NAMES.get(str(kind), str(kind)))
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from oncemap.values.buffers import to_numpy
 from oncemap.values.convert import conform
-from oncemap.values.types import NUMBERS, is_bytes, is_list, is_text, list_like, map_leaves
+from oncemap.values.types import NUMBERS, is_bytes, is_list, is_struct, is_text, list_like, map_leaves
 
 _MAX_EXACT_IN_FLOAT = 2**53
 # As in `datasets`. These columns are most of a tokenized corpus.
@@ -61,11 +61,11 @@ class Extent(Struct, frozen=True, array_like=True):
 def _leaf_arrays(array: pa.Array) -> Iterator[pa.Array]:
     if is_list(array.type):
         yield from _leaf_arrays(array.flatten())
-    elif pa.types.is_struct(array.type):
+    elif is_struct(array.type):
         for child in array.flatten():
             yield from _leaf_arrays(child)
     else:
-        yield array.field(0) if array.type == NUMBERS else array
+        yield array.flatten()[0] if array.type == NUMBERS else array
 
 
 def narrow_by_name(name: str, array: pa.Array) -> pa.Array:
@@ -82,7 +82,7 @@ def narrowed(kind: pa.DataType, original: pa.DataType, extent: Extent) -> pa.Dat
     if is_list(kind) and is_list(original):
         outer = original if pa.types.is_large_list(original) else kind
         return list_like(outer, narrowed(kind.value_type, original.value_type, extent))
-    if pa.types.is_struct(kind) and pa.types.is_struct(original):
+    if is_struct(kind) and is_struct(original):
         old = {field.name: field.type for field in original}
         return pa.struct([(f.name, narrowed(f.type, old.get(f.name, f.type), extent)) for f in kind])
     if pa.types.is_integer(kind) and pa.types.is_integer(original):

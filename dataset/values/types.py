@@ -7,8 +7,8 @@ import pyarrow as pa
 
 JSON = pa.json_()
 # Integers beside floats. They are stored apart, since a string in a later block makes the column JSON, and 1
-# must then still be 1. Users see float64.
-NUMBERS = pa.sparse_union([pa.field("int", pa.int64()), pa.field("float", pa.float64())])
+# must then still be 1. Users see float64. It is no union, as Arrow aborts on those inside a struct with nulls.
+NUMBERS = pa.struct([("oncemap:int", pa.int64()), ("oncemap:float", pa.float64())])
 
 _MAX_DECIMAL_DIGITS = 76
 
@@ -19,6 +19,10 @@ class MixedTypesError(TypeError):
 
 def is_list(kind: pa.DataType) -> bool:
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType) and not pa.types.is_map(kind)
+
+
+def is_struct(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.StructType) and kind != NUMBERS
 
 
 def is_json(kind: pa.DataType) -> bool:
@@ -46,7 +50,7 @@ def list_like(kind: pa.DataType, item: pa.DataType) -> pa.DataType:
 def map_leaves(kind: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
     if is_list(kind):
         return list_like(kind, map_leaves(kind.value_type, change))
-    if pa.types.is_struct(kind):
+    if is_struct(kind):
         return pa.struct([(field.name, map_leaves(field.type, change)) for field in kind])
     return change(kind)
 
@@ -54,11 +58,17 @@ def map_leaves(kind: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) 
 def leaves(kind: pa.DataType) -> list[pa.DataType]:
     if is_list(kind):
         return leaves(kind.value_type)
-    return [leaf for field in kind for leaf in leaves(field.type)] if pa.types.is_struct(kind) else [kind]
+    return [leaf for field in kind for leaf in leaves(field.type)] if is_struct(kind) else [kind]
 
 
 def holds_json(kind: pa.DataType) -> bool:
     return any(map(is_json, leaves(kind)))
+
+
+@lru_cache(maxsize=1024)
+def needs_decoding(kind: pa.DataType) -> bool:
+    """Whether Arrow's own Python values are not yet the ones that were stored."""
+    return any(is_json(leaf) or leaf == NUMBERS for leaf in leaves(kind))
 
 
 def is_mutable(kind: pa.DataType) -> bool:
@@ -98,7 +108,7 @@ def unify(first: pa.DataType, second: pa.DataType) -> pa.DataType:
             return list_like(first, item)
         is_large = pa.types.is_large_list(first) or pa.types.is_large_list(second)
         return pa.large_list(item) if is_large else pa.list_(item)
-    if pa.types.is_struct(first) and pa.types.is_struct(second) and set(first.names) == set(second.names):
+    if is_struct(first) and is_struct(second) and set(first.names) == set(second.names):
         return pa.struct([(field.name, unify(field.type, second[field.name].type)) for field in first])
     if (wider := _unify_leaves(first, second)) is not None:
         return wider

@@ -33,7 +33,8 @@ def test_auto_joins_the_cluster_that_it_is_given(tmp_path, cluster, join):
         address = {address!r}
         {join}
         os.remove("helper.py")
-        ds = oncemap.Dataset.from_dict({{"n": [1]}}).map(lambda row: {{"m": helper.add(row["n"]), "mode": os.environ["MODE"]}})
+        ds = oncemap.Dataset.from_dict({{"n": [1]}})
+        ds = ds.map(lambda row: {{"m": helper.add(row["n"]), "mode": os.environ["MODE"]}})
         print(ds[0], ds.stats()[-1].executor, psutil.Process().children())
     """
     done = run_script(script, tmp_path, ONCEMAP_EXECUTOR="auto", MODE="the driver's", **variables)

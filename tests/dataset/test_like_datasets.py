@@ -160,10 +160,8 @@ def test_old_types_survive_where_values_do(hf):
     def run(library):
         features = library.Features({"y": library.ClassLabel(names=["a", "b"]), "x": library.Value("int16")})
         ds = library.Dataset.from_dict({"y": [0, 1], "x": [1, 2]}, features=features)
-        return [
-            repr(ds.map(lambda row: {"y": 1 - row["y"], "x": row["x"] + 1}, try_original_type=keeps).features)
-            for keeps in (True, False)
-        ]
+        rewrite = lambda batch: {"y": batch["y"][::-1], "x": [3, 4]}  # noqa: E731
+        return [repr(ds.map(rewrite, batched=True, try_original_type=keeps).features) for keeps in (True, False)]
 
     assert run(oncemap) == run(hf)
 

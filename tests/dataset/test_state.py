@@ -1,0 +1,191 @@
+"""Hidden state, randomness, and the code that workers really run."""
+
+# ruff: noqa: E501
+
+import functools
+import importlib
+import os
+import pkgutil
+import random
+import sys
+import uuid
+import warnings
+from collections import Counter, defaultdict
+
+import numpy as np
+import pytest
+
+import oncemap
+from oncemap import Dataset
+from support import in_files
+
+ROWS = [{"word": word} for word in "abacbdab"]
+
+
+@pytest.fixture
+def ds(tmp_path):
+    return in_files(tmp_path / "data", ROWS[:3], ROWS[3:6], ROWS[6:])
+
+
+CARRYING = {
+    "set of seen": "seen = set()\ndef fn(w):\n  new = w not in seen\n  seen.add(w)\n  return new",
+    "dict of seen": "seen = {}\ndef fn(w):\n  if w in seen: return False\n  seen[w] = 1\n  return True",
+    "counter": "n = 0\ndef fn(w):\n  global n\n  n += 1\n  return n",
+    "previous": "last = None\ndef fn(w):\n  global last\n  if last is None: last = w\n  old, last = last, w\n  return old",
+    "best": "top = None\ndef fn(w):\n  global top\n  if top is None or w > top: top = w\n  return top",
+    "vocabulary": "ids = {}\nfn = lambda w: ids.setdefault(w, len(ids))",
+    "default vocabulary": "ids = defaultdict(lambda: len(ids))\nfn = lambda w: ids[w]",
+    "tally": "c = Counter()\ndef fn(w):\n  c[w] += 1\n  return c[w]",
+    "tally by get": "c = {}\ndef fn(w):\n  c[w] = c.get(w, 0) + 1\n  return c[w]",
+    "attribute": "class F:\n  n = 0\n  def __call__(self, w):\n    self.n += 1\n    return self.n\nfn = F()",
+    "list attribute": "class F:\n  def __call__(s, w):\n    s.l.append(w)\n    return len(s.l)\nfn = F(); fn.l = []",
+    "passed on": "seen = set()\ndef add(s, w):\n  s.add(w)\n  return len(s)\nfn = lambda w: add(seen, w)",
+    "under another name": "seen = []\ndef fn(w):\n  mine = seen\n  mine.append(w)\n  return len(mine)",
+    "default argument": "def fn(w, seen=set()):\n  seen.add(w)\n  return len(seen)",
+    "iterator": "ids = iter(range(99))\nfn = lambda w: next(ids)",
+    "generator of its own": "rng = random.Random(1)\nfn = lambda w: rng.random()",
+    "numpy generator": "rng = np.random.default_rng(1)\nfn = lambda w: rng.random()",
+}
+HARMLESS = {
+    "lazy global": "m = None\ndef fn(w):\n  global m\n  if m is None: m = str.upper\n  return m(w)",
+    "lazy pair": "a = b = None\ndef fn(w):\n  global a, b\n  if not a: a, b = 'x', 'y'\n  return a + w + b",
+    "lazy attribute": "class F:\n  m = None\n  def __call__(s, w):\n    if s.m is None: s.m = 'x'\n    return s.m + w\nfn = F()",
+    "lazy by hasattr": "class F:\n  def __call__(s, w):\n    if not hasattr(s, 'm'): s.m = 'x'\n    return s.m + w\nfn = F()",
+    "memo": "memo = {}\ndef fn(w):\n  if w not in memo: memo[w] = w * 2\n  return memo[w]",
+    "memo, early return": "memo = {}\ndef fn(w):\n  if w in memo: return memo[w]\n  memo[w] = v = w * 2\n  return v",
+    "memo by get": "memo = {}\ndef fn(w):\n  v = memo.get(w)\n  if v is None: v = memo[w] = w * 2\n  return v",
+    "memo by except": "memo = {}\ndef fn(w):\n  try: return memo[w]\n  except KeyError: memo[w] = w * 2\n  return memo[w]",
+    "lru_cache": "fn = functools.cache(lambda w: w * 2)",
+    "local state": "def fn(w):\n  seen = []\n  seen.append(w)\n  return seen",
+    "table that is passed on": "T = {'a': 1}\ndef get(t, w):\n  out = []\n  out.append(t.get(w))\n  return out\nfn = lambda w: get(T, w)",
+}
+
+
+def define(source):
+    namespace = {"__name__": "generated", "random": random, "np": np, "functools": functools}
+    namespace |= {"Counter": Counter, "defaultdict": defaultdict}
+    exec(source, namespace)
+    return namespace["fn"]
+
+
+@pytest.mark.parametrize("name", CARRYING)
+def test_carried_state_gives_the_rows_of_a_plain_loop(name, tmp_path):
+    function, reference = define(CARRYING[name]), define(CARRYING[name])
+    expected = [reference(row["word"]) for row in ROWS + ROWS[:3]]
+    oncemap.configure(executor="ray")
+    for blocks, count in (([ROWS[:3], ROWS[3:]], 8), ([ROWS[:3], ROWS[3:], ROWS[:3]], 11)):
+        with pytest.warns(UserWarning, match="from one row to the next") as caught:
+            result = in_files(tmp_path / "data", *blocks).map(lambda row: {"v": function(row["word"])})
+        assert result["v"] == expected[:count] and caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("name", HARMLESS)
+def test_memos_stay_parallel_and_leave_the_key_alone(name, ds):
+    function, reference = define(HARMLESS[name]), define(HARMLESS[name])
+    with warnings.catch_warnings(action="error"):
+        results = [ds.map(lambda row: {"v": function(row["word"])}) for _ in range(2)]
+    assert results[0]["v"] == [reference(row["word"]) for row in ROWS]
+    assert results[1].stats()[-1].executor is None
+
+
+def test_collecting_into_a_captured_list_is_pointed_out(ds):
+    collected = []
+    with pytest.warns(UserWarning, match="changes `collected`, but runs on a copy"):
+        ds.map(lambda row: collected.append(row))
+    assert collected == []
+
+
+def test_a_file_read_once_by_a_memo_counts_for_every_block(ds, tmp_path):
+    path = tmp_path / "suffix.txt"
+    load = functools.cache(lambda: open(f"{tmp_path}/suffix.txt").read())  # noqa: SIM115
+    for suffix, computed in (("!", 8), ("?", 8), ("!", 0)):
+        path.write_text(suffix)
+        result = ds.map(lambda row: {"v": row["word"] + load()})
+        assert (result["v"], result.stats()[-1].rows_computed) == ([row["word"] + suffix for row in ROWS], computed)
+
+
+def test_a_file_read_for_one_row_counts_for_its_block_alone(ds, tmp_path, executor):
+    for word in "abcd":
+        (tmp_path / word).write_text(word)
+    read = lambda row: {"v": (tmp_path / row["word"]).read_text()}  # noqa: E731
+    ds.map(read)
+    (tmp_path / "d").write_text("new")
+    result = ds.map(read)
+    assert (result[5]["v"], result.stats()[-1].rows_computed) == ("new", 3)
+    assert f"file {tmp_path}/d changed" in result.explain()
+
+
+def test_workers_see_the_drivers_variables_and_folder(ds, tmp_path, monkeypatch, executor):
+    look = lambda row: {"v": [os.environ.get("MODE"), open("here.txt").read()]}  # noqa: E731, SIM115
+    for mode in ("secret-a", "secret-b", None):
+        monkeypatch.setenv("MODE", mode) if mode else monkeypatch.delenv("MODE")
+        (tmp_path / str(mode)).mkdir()
+        monkeypatch.chdir(tmp_path / str(mode))
+        (tmp_path / str(mode) / "here.txt").write_text("same")
+        result = ds.map(look)
+        assert result[0]["v"] == [mode, "same"]
+    assert "variable MODE changed" in result.explain()
+    records = [path for path in (tmp_path / "cache").rglob("*") if path.is_file() and path.suffix != ".arrow"]
+    assert not any(b"secret-" in path.read_bytes() for path in records)
+
+
+@pytest.mark.parametrize("module", [random, np.random])
+def test_global_randomness_follows_the_seed_and_not_the_executor(tmp_path, module):
+    ds = in_files(tmp_path / "data", ROWS, ROWS)
+    draw = module.random
+    add_noise = lambda row: {"v": draw(), "w": row["word"]}  # noqa: E731
+    runs = []
+    for executor in ("inline", "ray"):
+        oncemap.configure(executor=executor, cache=tmp_path / executor)
+        module.seed(5)
+        runs.append([ds.map(add_noise)["v"][:], ds.map(add_noise)["v"][:], draw()])
+    assert runs[0] == runs[1] and len({*runs[0][0], *runs[0][1]}) == 32
+
+
+def test_equal_blocks_do_not_share_fresh_ids(tmp_path):
+    result = in_files(tmp_path / "data", ROWS, ROWS).map(lambda row: {"id": row["word"] + uuid.uuid4().hex})
+    assert len(set(result["id"])) == 16
+
+
+def test_workers_run_the_code_that_was_hashed(tmp_path, monkeypatch, executor):
+    name = f"utils_{uuid.uuid4().hex}"
+    source = (
+        "def fn(row):\n  import {0}\n  return {{'v': [{1}, {0}.Box().get()]}}\nclass Box:\n  def get(self): return {1}"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    ds = Dataset.from_dict({"n": [1]})
+    (tmp_path / f"{name}.py").write_text(source.format(name, 1))
+    utils = importlib.import_module(name)
+    # The workers now hold this version of the module.
+    ds.map(lambda row: {"v": pkgutil.resolve_name(name).__name__})
+    (tmp_path / f"{name}.py").write_text(source.format(name, 2))
+    assert ds.map(utils.fn)[0]["v"] == [1, 1]
+    assert ds.map(importlib.reload(utils).fn)[0]["v"] == [2, 2]
+
+
+def test_a_worker_with_another_library_version_stores_nothing(tmp_path, monkeypatch):
+    name = f"lib_{uuid.uuid4().hex}"
+    for version in ("1.0", "2.0"):
+        (tmp_path / version / f"{name}-{version}.dist-info").mkdir(parents=True)
+        (tmp_path / version / f"{name}-{version}.dist-info" / "RECORD").write_text(f"{name}.py,,")
+        (tmp_path / version / f"{name}.py").write_text(f"def get(): return {version}")
+    with monkeypatch.context() as patch:
+        patch.syspath_prepend(tmp_path / "2.0")
+        library = importlib.import_module(name)
+    monkeypatch.syspath_prepend(tmp_path / "1.0")
+    oncemap.configure(executor="ray")
+    with pytest.raises(RuntimeError, match=f"driver has {name} 2.0 but a worker has {name} 1.0"):
+        Dataset.from_dict({"n": [1]}).map(lambda row: {"v": library.get()})
+    assert not (tmp_path / "cache" / "v1" / "blocks").exists()
+
+
+def test_running_a_copy_leaves_the_users_class_alone():
+    class Adder:
+        def __call__(self, row):
+            return {"v": row["n"] + amount}
+
+    amount = 1
+    assert Dataset.from_dict({"n": [1]}).map(Adder())["v"] == [2]
+    amount = 2
+    assert Adder()({"n": 1}) == {"v": 3}
