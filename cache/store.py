@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from oncemap.cache.digest import digest_bytes
 from oncemap.cache.local_tier import DEFAULT_LIMIT_BYTES, LocalTier, user_cache_folder
-from oncemap.cache.storage import LocalStorage, StorageError, locate, public_url
+from oncemap.cache.storage import StorageError, locate, public_url
 from oncemap.cache.storage.local import stamp_of
 
 FORMAT_VERSION = 1
@@ -58,7 +58,11 @@ class Cache:
 
     @cached_property
     def _tier(self) -> LocalTier | None:
-        return None if isinstance(self._storage, LocalStorage) else LocalTier(self._tier_bytes)
+        return LocalTier(self._tier_bytes) if self.is_remote else None
+
+    @property
+    def is_remote(self) -> bool:
+        return self._storage.is_remote
 
     def prepare(self) -> None:
         """Fails now, before any work, if results could not be stored."""

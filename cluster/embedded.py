@@ -23,6 +23,13 @@ QUIET_VARIABLES = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AUTH_MODE": "token",
 }
+# Workers free and allocate a block's worth of memory over and over. Fresh pages from the system cost a third of a
+# cheap map's time, and these keep the old ones.
+_ALLOCATOR_VARIABLES = {
+    "ARROW_DEFAULT_MEMORY_POOL": "system",
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+}
 
 
 def usable_cpus() -> int:
@@ -46,7 +53,7 @@ class EmbeddedRay:
         import_path = os.pathsep.join(entry for entry in sys.path[1:] if entry)
         self._head = subprocess.Popen(
             [sys.executable, "-P", script, self._folder, *map(str, (usable_cpus(), self._owner, reply_end))],
-            env={**os.environ, **self.variables, "PYTHONPATH": import_path},
+            env={**_ALLOCATOR_VARIABLES, **os.environ, **self.variables, "PYTHONPATH": import_path},
             stdin=subprocess.PIPE,
             stdout=self._log,
             stderr=self._log,

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from oncemap.cluster.work import Job, Report, Task, run_task
+from oncemap.cluster.task import run_task
+from oncemap.cluster.work import Job, Report, Task
 
 
 class InlineExecutor:
@@ -23,7 +24,7 @@ class InlineExecutor:
 
     def next_done(self, handles: Sequence[Any], timeout: float) -> tuple[Any, Report] | None:
         assert self._task is not None
-        return self, run_task(self._get_worker, self._task)
+        return self, run_task(self._get_worker, self._task, has_spare_cores=True)
 
     def abandon(self, handles: Sequence[Any]) -> None:
         self._task = None

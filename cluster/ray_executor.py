@@ -12,7 +12,8 @@ import numpy as np
 import ray
 
 from oncemap.cluster.failure import Failure, WorkerError
-from oncemap.cluster.work import Job, Report, Task, Worker, run_task
+from oncemap.cluster.task import run_task
+from oncemap.cluster.work import Job, Report, Task, Worker
 
 _RECOUNT_SECONDS = 2.0
 _MAX_CRASH_RETRIES = 3
@@ -63,7 +64,7 @@ def _run(job_id: bytes, surroundings: _Surroundings, shipment: Any, task: Task) 
             _started[job_id] = worker or pickle.loads(shipment).start()
         return _started[job_id]
 
-    return run_task(get_worker, task)
+    return run_task(get_worker, task, has_spare_cores=False)
 
 
 @cache

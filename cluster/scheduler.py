@@ -4,11 +4,11 @@ import heapq
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from typing import Any, Protocol
+from typing import Any
 
 from oncemap.cluster.choose import Placement, choose_executor
 from oncemap.cluster.failure import Failure
-from oncemap.cluster.work import Job, Task, Turn
+from oncemap.cluster.work import Item, Job, Task, Turn
 
 _TASK_SECONDS = 0.25  # long enough to hide the cost of a task, short enough for a lively progress bar
 _MAX_TASK_ITEMS = 256
@@ -17,12 +17,6 @@ _FIRST_SECONDS = 10.0
 _SHARE_SECONDS_AT_FIRST = 0.5  # shows the speed soon, and lets a Ray that has come up take over
 _SHARE_SECONDS = 5.0  # bounds the work that a crash loses
 _POLL_SECONDS = 0.25
-
-
-class Item(Protocol):
-    @property
-    def weight(self) -> int:
-        """Rows or bytes: anything that time is roughly proportional to."""
 
 
 class ItemFailedError(Exception):

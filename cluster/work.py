@@ -1,6 +1,5 @@
 """The contract between the code that has work to do and the executors that do it."""
 
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -15,9 +14,30 @@ class Turn(NamedTuple):
     share_after: float  # Seconds after which a slow item should hand back its rest, for others to take.
 
 
+class Item(Protocol):
+    @property
+    def weight(self) -> int:
+        """Rows or bytes: anything that time is roughly proportional to."""
+
+    @property
+    def nbytes(self) -> int:
+        """Roughly the memory that it takes once prepared."""
+
+
 class Worker(Protocol):
-    def run(self, item: Any, turn: Turn) -> Any:
-        """Does one item. It may be called again for the same item if its process dies."""
+    """Does an item in three stages, so that reading and storing overlap with the work on its neighbours.
+
+    An item may be done again if its process dies, and may be prepared and then left to another task.
+    """
+
+    @property
+    def waits_on_network(self) -> bool: ...
+
+    def prepare(self, item: Any) -> Any:
+        """In any thread."""
+
+    def run(self, prepared: Any, turn: Turn) -> Callable[[], Any]:
+        """In the task's own thread, in order. What it returns gives the result, in any thread."""
 
     def describe(self, error: BaseException) -> Failure: ...
 
@@ -29,7 +49,7 @@ class Job(Protocol):
 
 
 class Task(NamedTuple):
-    items: Sequence[Any]
+    items: Sequence[Item]
     turn: Turn
     seconds: float  # No further item is begun after this long.
 
@@ -55,20 +75,3 @@ class Executor(Protocol):
     def next_done(self, handles: Sequence[Any], timeout: float) -> tuple[Any, Report] | None: ...
 
     def abandon(self, handles: Sequence[Any]) -> None: ...
-
-
-def run_task(get_worker: Callable[[], Worker], task: Task) -> Report:
-    try:
-        worker = get_worker()
-    except Exception as error:
-        return Report([], 0, Failure.of(error))
-    results = []
-    start = time.perf_counter()
-    for item in task.items:
-        try:
-            results.append(worker.run(item, task.turn))
-        except (Exception, SystemExit) as error:
-            return Report(results, time.perf_counter() - start, worker.describe(error))
-        if time.perf_counter() - start > task.seconds:
-            break
-    return Report(results, time.perf_counter() - start)

@@ -74,6 +74,10 @@ class BlockList:
     def column_identity(self, name: str) -> str:
         return key_of([block.columns[name].identity for block in self.blocks])
 
+    @property
+    def is_remote(self) -> bool:
+        return any(cache.is_remote for cache in self.caches) or any("://" in file.url for file in self.files)
+
     def caches_with(self, cache: Cache) -> tuple[Cache, ...]:
         return (cache, *(other for other in self.caches if other != cache))
 

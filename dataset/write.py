@@ -1,8 +1,7 @@
 """Writing a dataset out, on the workers."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
-from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -12,10 +11,8 @@ from oncemap.cache.digest import key_of
 from oncemap.cache.storage import Storage, locate, public_url
 from oncemap.cache.store import Cache
 from oncemap.cluster.choose import Placement
-from oncemap.cluster.failure import Failure
 from oncemap.cluster.progress import Progress
-from oncemap.cluster.scheduler import ItemFailedError, Scheduler
-from oncemap.cluster.work import Turn
+from oncemap.cluster.simple import SimpleJob, run_all
 from oncemap.reader import Reader
 from oncemap.settings import PathLike, Settings
 from oncemap.values.features import Features
@@ -32,29 +29,20 @@ class _File(NamedTuple):
     def weight(self) -> int:
         return sum(block.num_rows for block in self.blocks)
 
+    @property
+    def nbytes(self) -> int:
+        return 2 * sum(block.nbytes for block in self.blocks)
 
-@dataclass(frozen=True)
-class _ParquetJob:
-    storage: Storage
-    schema: pa.Schema
-    caches: tuple[Cache, ...]
-    compression: str
 
-    def start(self) -> "_ParquetJob":
-        return self
+def _write_file(storage: Storage, schema: pa.Schema, caches: tuple[Cache, ...], compression: str, file: _File) -> None:
+    import pyarrow.parquet as pq
 
-    def run(self, item: _File, turn: Turn) -> None:
-        import pyarrow.parquet as pq
-
-        reader, sink = Reader(self.caches), pa.BufferOutputStream()
-        tables = [reader.table(block.columns, self.schema) for block in item.blocks]
-        table = pa.concat_tables(tables) if tables else self.schema.empty_table()
-        group_rows = max(1, len(table) * _ROW_GROUP_BYTES // max(table.nbytes, _ROW_GROUP_BYTES))
-        pq.write_table(table, sink, group_rows, compression=self.compression, write_page_checksum=True)
-        self.storage.write(item.url, sink.getvalue())
-
-    def describe(self, error: BaseException) -> Failure:
-        return Failure.of(error)
+    reader, sink = Reader(caches), pa.BufferOutputStream()
+    tables = [reader.table(block.columns, schema) for block in file.blocks]
+    table = pa.concat_tables(tables) if tables else schema.empty_table()
+    group_rows = max(1, len(table) * _ROW_GROUP_BYTES // max(table.nbytes, _ROW_GROUP_BYTES))
+    pq.write_table(table, sink, group_rows, compression=compression, write_page_checksum=True)
+    storage.write(file.url, sink.getvalue())
 
 
 def exported_schema(schema: pa.Schema) -> pa.Schema:
@@ -96,8 +84,13 @@ def write_parquet(
         )
     missing = [file for file in files if file.url not in existing]
     if missing:
-        job = _ParquetJob(storage, exported_schema(content.schema), content.caches, compression)
-        _run(job, missing, Placement(settings.executor, settings.address, num_proc), settings.progress)
+        write = partial(_write_file, storage, exported_schema(content.schema), content.caches, compression)
+        run_all(
+            SimpleJob(write, storage.is_remote or content.is_remote),
+            missing,
+            Placement(settings.executor, settings.address, num_proc),
+            Progress("write_parquet", sum(file.weight for file in missing), " rows", settings.progress),
+        )
         if not storage.exists(missing[0].url):
             raise OSError(
                 f"The workers wrote to {public_url(root)} on their own machines. Use a bucket or a shared mount."
@@ -106,17 +99,6 @@ def write_parquet(
     for url in others:
         storage.remove(url)
     return [public_url(file.url) for file in files]
-
-
-def _run(job: _ParquetJob, files: list[_File], placement: Placement, shows_progress: bool) -> None:
-    scheduler = Scheduler(job, files, placement)
-    progress = Progress("write_parquet", sum(file.weight for file in files), " rows", shows_progress)
-    try:
-        with closing(progress), closing(scheduler.results(progress.advance)) as results:
-            for file, _ in results:
-                progress.advance(file.weight)
-    except ItemFailedError as failed:
-        raise failed.failure.rebuild() from None
 
 
 def _in_files(blocks: Sequence[Block]) -> Iterator[list[Block]]:

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 from oncemap.cache.fingerprint.bindings import Unbound, cells, content_of, is_user_module
 from oncemap.cache.fingerprint.bytecode import Op, Scope, is_captured, scopes
-from oncemap.cache.fingerprint.rules import type_names
 from oncemap.cache.fingerprint.result import Fingerprint
+from oncemap.cache.fingerprint.rules import type_names
 
 # Using one of these changes it.
 _SELF_ADVANCING = frozenset(

@@ -89,7 +89,7 @@ class Walker:
     def visit(self, value: Any, label: str | None = None) -> None:
         kind = type(value)
         if kind in _PLAIN:
-            if kind is str and len(value) < _MAX_NOTED_STRINGS:
+            if kind is str and not self._library_depth:
                 self.found.words.add(value)
             self._emit(value)
             return
@@ -190,7 +190,10 @@ class Walker:
             self.visit(item, None if tag == "tuple" else f"[{index}]")
 
     def _visit_dict(self, mapping: dict[Any, Any], attributes: bool = False) -> None:
+        # The names of attributes are not strings that the code could use.
+        self._library_depth += attributes
         self._visit_items("keys", list(mapping))
+        self._library_depth -= attributes
         if self._emit_if_plain("values", list(mapping.values())):
             return
         for key, item in list(mapping.items()):
@@ -201,7 +204,7 @@ class Walker:
     def _emit_if_plain(self, tag: str, items: Collection[Any]) -> bool:
         if not _PLAIN.issuperset(map(type, items)):
             return False
-        if len(items) <= _MAX_NOTED_STRINGS:
+        if len(items) <= _MAX_NOTED_STRINGS and not self._library_depth:
             self.found.words.update(item for item in items if type(item) is str)
         self._emit([tag, items])
         return True

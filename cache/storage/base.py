@@ -57,6 +57,8 @@ class FileVersion(Struct, frozen=True):
 class Storage(Protocol):
     """Picklable, so that workers can use it. Its repr holds no credentials."""
 
+    is_remote: bool
+
     def read(self, url: str) -> bytes | None:
         """The whole file, or None if there is none. A refusal is an error, never None."""
 

@@ -28,6 +28,8 @@ def unsettled_ns(status: os.stat_result) -> int:
 
 
 class LocalStorage:
+    is_remote = False
+
     def read(self, url: str) -> bytes | None:
         try:
             with open(url, "rb", buffering=0) as file:

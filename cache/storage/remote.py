@@ -43,6 +43,8 @@ def _explained(action: str, url: str) -> Iterator[None]:
 
 
 class RemoteStorage:
+    is_remote = True
+
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._options = dict(options)
 

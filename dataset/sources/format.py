@@ -33,6 +33,10 @@ class Portion(NamedTuple):
     def weight(self) -> int:
         return self.stop - self.start + 1
 
+    @property
+    def nbytes(self) -> int:
+        return 4 * (self.stop - self.start)  # the text, its values, and Arrow's copies
+
 
 class Parsed(Struct, frozen=True, array_like=True):
     """One block of a text file, in the cache."""

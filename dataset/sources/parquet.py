@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from oncemap.blocks import Block
-from oncemap.cache.storage import LocalStorage, public_url
+from oncemap.cache.storage import public_url
 from oncemap.cache.store import Cache
 from oncemap.origin import Positions
 from oncemap.reader import Reader
@@ -33,7 +33,7 @@ def _opened(source: Source) -> Iterator[Any]:
     key = source.file.identity
     with source.storage.open(source.file) as file:
         try:
-            is_remote = not isinstance(source.storage, LocalStorage)
+            is_remote = source.storage.is_remote
             parquet = pq.ParquetFile(
                 file, metadata=_footers.pop(key, None), pre_buffer=is_remote, page_checksum_verification=True
             )

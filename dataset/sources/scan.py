@@ -2,9 +2,9 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import partial
+from operator import itemgetter
 
 import pyarrow as pa
 
@@ -13,10 +13,8 @@ from oncemap.cache.digest import key_of
 from oncemap.cache.storage import public_url
 from oncemap.cache.store import Cache
 from oncemap.cluster.choose import Placement
-from oncemap.cluster.failure import Failure
 from oncemap.cluster.progress import Progress
-from oncemap.cluster.scheduler import ItemFailedError, Scheduler
-from oncemap.cluster.work import Turn
+from oncemap.cluster.simple import SimpleJob, run_all
 from oncemap.lineage import Made
 from oncemap.refs import Nulls
 from oncemap.settings import Settings
@@ -26,36 +24,14 @@ from oncemap.steps.history import History, Run
 from oncemap.values.types import MixedTypesError, public_type, unify
 
 
-class _Numbered(NamedTuple):
-    number: int
-    portion: Portion
-
-    @property
-    def weight(self) -> int:
-        return self.portion.weight
-
-
-@dataclass(frozen=True)
-class _ScanJob:
-    format: Format
-    cache: Cache
-
-    def start(self) -> "_ScanJob":
-        self.cache.check_shared()
-        return self
-
-    def run(self, item: _Numbered, turn: Turn) -> tuple[Scan, bool]:
-        source, start, stop = item.portion
-        key = key_of(self.format.name, source.file.identity, start, stop)
-        scan = self.cache.get_record("sources", key, Scan)
-        if scan is not None and is_intact(scan, self.cache):
-            return scan, True
-        scan, is_reused = self.format.scan(item.portion, self.cache)
-        self.cache.put_record("sources", key, scan)
-        return scan, is_reused
-
-    def describe(self, error: BaseException) -> Failure:
-        return Failure.of(error)
+def _scan_once(format: Format, cache: Cache, portion: Portion) -> tuple[Scan, bool]:
+    key = key_of(format.name, portion.source.file.identity, portion.start, portion.stop)
+    scan = cache.get_record("sources", key, Scan)
+    if scan is not None and is_intact(scan, cache):
+        return scan, True
+    scan, is_reused = format.scan(portion, cache)
+    cache.put_record("sources", key, scan)
+    return scan, is_reused
 
 
 @dataclass(frozen=True)
@@ -92,25 +68,21 @@ class ScanRecipe:
         name = (stats.name, [public_url(pattern) for pattern in self.patterns])
         history = History(settings.cache, name, Run.of({}, {}, [source.file for source in self.sources]))
         history.record()
-        items = [_Numbered(*each) for each in enumerate(portions)]
-        placement = Placement(settings.executor, settings.address, self.num_proc)
-        scheduler = Scheduler(_ScanJob(self.format, settings.cache), items, placement)
-        progress = Progress(stats.name, sum(item.weight for item in items), self.format.unit, settings.progress)
-        scans, fresh = [Scan()] * len(items), []
-        try:
-            with closing(progress), closing(scheduler.results(progress.advance)) as results:
-                for item, (scan, is_reused) in results:
-                    scans[item.number] = scan
-                    fresh += [scan] * (not is_reused)
-                    progress.advance(item.weight, is_reused)
-        except ItemFailedError as failed:
-            raise failed.failure.rebuild() from None
+        is_remote = settings.cache.is_remote or any(source.storage.is_remote for source in self.sources)
+        results, executor = run_all(
+            SimpleJob(partial(_scan_once, self.format, settings.cache), is_remote, settings.cache.check_shared),
+            portions,
+            Placement(settings.executor, settings.address, self.num_proc),
+            Progress(stats.name, sum(portion.weight for portion in portions), self.format.unit, settings.progress),
+            is_reused=itemgetter(1),
+        )
+        scans, fresh = [scan for scan, _ in results], [scan for scan, is_reused in results if not is_reused]
         return scans, replace(
             stats,
-            blocks_reused=len(items) - len(fresh),
+            blocks_reused=len(portions) - len(fresh),
             rows_computed=sum(block.num_rows for scan in fresh for block in scan.parsed),
             bytes_written=sum(stored.nbytes for scan in fresh for stored in scan.objects()),
-            executor=scheduler.executor_name,
+            executor=executor,
             reason=history.reason(),
         )
 

@@ -11,7 +11,7 @@ from oncemap.cache.digest import digest_stream, key_of
 from oncemap.cache.fingerprint import Part, examine
 from oncemap.cache.fingerprint.hidden_state import Tripwire, find_hidden_state
 from oncemap.cache.fingerprint.origins import library_version
-from oncemap.cache.storage import FileVersion, LocalStorage, Storage, locate, public_url
+from oncemap.cache.storage import FileVersion, Storage, locate, public_url
 from oncemap.settings import Settings
 from oncemap.steps import randomness
 
@@ -161,7 +161,7 @@ def _content_of(dependency: Any, settings: Settings) -> object | None:
     if not isinstance(dependency, str | os.PathLike):
         return None
     storage, url = locate(dependency, settings.storage_options)
-    is_local = isinstance(storage, LocalStorage)
+    is_local = not storage.is_remote
     if is_local and not (dependency and (os.path.exists(url) or has_magic(url))):
         return None
     files = storage.find(url)
@@ -172,7 +172,7 @@ def _content_of(dependency: Any, settings: Settings) -> object | None:
 
 
 def _digest(storage: Storage, file: FileVersion, settings: Settings) -> str:
-    if not isinstance(storage, LocalStorage) and not file.is_unversioned:
+    if storage.is_remote and not file.is_unversioned:
         return file.stamp
     digest = settings.cache.get_record("sources", file.identity, str)
     if digest is None:

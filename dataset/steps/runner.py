@@ -116,6 +116,7 @@ class _Run:
             writes_records=not (options.keep_in_memory or step.is_sequential),
             keeps_in_memory=options.keep_in_memory,
             has_ranks=(options.num_proc or 1) > 1,
+            waits_on_network=self._source.is_remote or self._settings.cache.is_remote,
             max_run_rows=options.max_run_rows,
             min_run_rows=options.min_run_rows,
         )

@@ -2,8 +2,9 @@
 
 import reprlib
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
@@ -20,16 +21,10 @@ from oncemap.refs import Ref, Stored, digest_column
 from oncemap.steps.calls import Applied, Context
 from oncemap.steps.change import Change, Edit, to_edit
 from oncemap.steps.function import LoadedFunction, ShippedFunction, UnseenStateError
+from oncemap.steps.pace import Pace
 from oncemap.steps.randomness import seeding
 from oncemap.values.convert import to_values
 from oncemap.values.types import pack_type
-
-_MAX_PIECE_BYTES = 64 << 20  # of results in memory, and so of one cache object
-_MAX_RUN_BYTES = 8 << 20  # of results as Python values
-_RUN_SECONDS = 0.05  # between looks at the clock
-_MIN_SHARED_SECONDS = 0.1  # A shorter piece is not worth a task.
-_PIECE_SECONDS = 5.0
-_MAX_PIECES = 4096
 
 
 class Transform(Protocol):
@@ -54,6 +49,10 @@ class Piece:
     def weight(self) -> int:
         return self.stop - self.start
 
+    @property
+    def nbytes(self) -> int:
+        return sum(ref.nbytes for ref in self.columns.values())
+
     def part(self, start: int, stop: int, block_key: str) -> "Piece":
         columns = {name: ref.slice(start - self.start, stop - self.start) for name, ref in self.columns.items()}
         return replace(self, start=start, stop=stop, columns=columns, block_key=block_key)
@@ -71,6 +70,14 @@ class Outcome(NamedTuple):
     rest: list[tuple[int, int]]
     inputs: list[Input]
     is_reused: bool
+
+
+class _Miss(NamedTuple):
+    piece: Piece
+    key: str
+    entry: Entry[Edit | Split]
+    reader: Reader | None  # that holds the piece's columns
+    read_seconds: float
 
 
 class FailedRows(NamedTuple):
@@ -91,6 +98,7 @@ class StepJob:
     writes_records: bool
     keeps_in_memory: bool
     has_ranks: bool
+    waits_on_network: bool
     max_run_rows: int
     min_run_rows: int
 
@@ -103,7 +111,8 @@ class StepWorker:
         self._job, self._cache = job, job.caches[0]
         if not job.keeps_in_memory:
             self._cache.check_shared()
-        self._reader = Reader(job.caches)
+        self.waits_on_network = job.waits_on_network
+        self._reader = Reader(job.caches)  # still holds the latest block, for further pieces of it
         self._packed_kinds = {name: pack_type(kind) for name, kind in job.kinds.items()}
         self._loaded: LoadedFunction | None = None
         self._run_rows = job.min_run_rows
@@ -113,15 +122,22 @@ class StepWorker:
         failed, self._failed = self._failed, None
         return Failure.of(error, self._loaded.sandbox.classes if self._loaded else (), failed)
 
-    def run(self, piece: Piece, turn: Turn) -> Outcome:
-        key = piece.block_key or self._block_key(piece)
+    def prepare(self, piece: Piece) -> Outcome | _Miss:
+        began, reader = time.perf_counter(), Reader(self._job.caches)
+        key = piece.block_key or self._block_key(piece, reader)
         entry = self._entry(key, piece.start, piece.stop)
         found = entry.recall(self._is_whole) if self._job.reads_records else None
         if found is None:
-            return self._compute(piece, key, entry, turn)
+            if piece.block_key:
+                return _Miss(piece, key, entry, None, 0)
+            reader.columns(piece.columns, self._job.kinds)
+            return _Miss(piece, key, entry, reader, time.perf_counter() - began)
         if isinstance(found.value, Split):
             return Outcome(key, None, list(pairwise(found.value.bounds)), [], True)
         return Outcome(key, found.value, [], found.inputs, True)
+
+    def run(self, prepared: Outcome | _Miss, turn: Turn) -> Callable[[], Outcome]:
+        return self._compute(prepared, turn) if isinstance(prepared, _Miss) else lambda: prepared
 
     def _entry(self, block_key: str, start: int, stop: int) -> Entry[Edit | Split]:
         return Entry(self._cache, "blocks", key_of(block_key, start, stop), Edit | Split)
@@ -129,7 +145,7 @@ class StepWorker:
     def _is_whole(self, record: Edit | Split) -> bool:
         return isinstance(record, Split) or all(self._cache.has_object(made.digest) for made in record.objects())
 
-    def _block_key(self, piece: Piece) -> str:
+    def _block_key(self, piece: Piece, reader: Reader) -> str:
         job = self._job
         digests = {
             name: ref.object.digest
@@ -137,26 +153,27 @@ class StepWorker:
             if isinstance(ref, Stored) and ref.object.packed_type == self._packed_kinds[name]
         }
         if unknown := {name: ref for name, ref in piece.columns.items() if name not in digests}:
-            digests |= zip(unknown, self._content_digests(unknown), strict=True)
+            digests |= zip(unknown, self._content_digests(unknown, reader), strict=True)
         columns = [(name, digests[name]) for name in piece.columns]
         return key_of(job.key, columns, piece.stop, piece.offset if job.is_positional else None)
 
-    def _content_digests(self, refs: Mapping[str, Ref]) -> list[str]:
+    def _content_digests(self, refs: Mapping[str, Ref], reader: Reader) -> list[str]:
         """Digests of values, so that a copied or rewritten source is known. A record spares the next read."""
         key = key_of([(ref.identity, self._packed_kinds[name]) for name, ref in refs.items()])
         digests = self._cache.get_record("sources", key, list[str])
         if digests is None:
-            digests = list(map(digest_column, self._reader.columns(refs, self._job.kinds).values()))
+            digests = list(map(digest_column, reader.columns(refs, self._job.kinds).values()))
             if self._job.writes_records:
                 self._cache.put_record("sources", key, digests)
         return digests
 
-    def _compute(self, piece: Piece, key: str, entry: Entry[Edit | Split], turn: Turn) -> Outcome:
-        job = self._job
+    def _compute(self, miss: _Miss, turn: Turn) -> Callable[[], Outcome]:
+        job, piece, key = self._job, miss.piece, miss.key
         function, sandbox, tripwire = self._loaded = self._loaded or job.function.load()
-        began = time.perf_counter()
+        began, self._reader = time.perf_counter(), miss.reader or self._reader
         arrays = self._reader.columns(piece.columns, job.kinds)
-        pace = _Pace(piece.weight, time.perf_counter() - began, turn, job.transform.batch_size or 1)
+        read_seconds = miss.read_seconds + time.perf_counter() - began
+        pace = Pace(piece.weight, read_seconds, turn, job.transform.batch_size or 1)
         changes: list[Change] = []
         error = None
         with sandbox.watcher.watching(), seeding(job.function.generators, key) as seed:
@@ -173,66 +190,25 @@ class StepWorker:
                     raise UnseenStateError(*changed)
         inputs = sandbox.watcher.take_inputs()
         bounds = [piece.start + row for row in pace.bounds_of_rest()]
+        finish = partial(self._store, miss._replace(reader=None), changes, bounds, inputs)
+        if error is None:
+            return finish
+        finish()
+        count = min(job.transform.batch_size or 1, piece.weight - pace.done)
+        self._failed = FailedRows(bounds[0], bounds[0] + count, _show(arrays, pace.done, count))
+        raise error
+
+    def _store(self, miss: _Miss, changes: list[Change], bounds: list[int], inputs: list[Input]) -> Outcome:
+        """`bounds` are those of the rows that are not done."""
+        job, start = self._job, miss.piece.start
         edit = to_edit(changes, None if job.keeps_in_memory else self._cache) if changes else None
         if edit is not None and job.writes_records:
             if len(bounds) > 1:
-                self._entry(key, piece.start, bounds[0]).remember(edit, inputs)
-                entry.remember(Split([piece.start, *bounds]))
+                self._entry(miss.key, start, bounds[0]).remember(edit, inputs)
+                miss.entry.remember(Split([start, *bounds]))
             else:
-                entry.remember(edit, inputs)
-        if error is not None:
-            count = min(job.transform.batch_size or 1, piece.weight - pace.done)
-            self._failed = FailedRows(bounds[0], bounds[0] + count, _show(arrays, pace.done, count))
-            raise error
-        return Outcome(key, edit, list(pairwise(bounds)), inputs, False)
-
-
-class _Pace:
-    """Decides when to stop a piece and hand back its rest, and how to cut that. Cuts fall between batches."""
-
-    def __init__(self, num_rows: int, read_seconds: float, turn: Turn, unit: int) -> None:
-        self.done = 0
-        self._num_rows, self._turn, self._unit = num_rows, turn, unit
-        # Whoever takes over a part has to read the block too.
-        self._worth_sharing = _MIN_SHARED_SECONDS + read_seconds
-        self._bytes = 0
-        self._began = self._last = time.perf_counter()
-        self._seconds_per_row = 0.0
-
-    def advance(self, rows: int, nbytes: int) -> int:
-        """Returns how many rows the next run should have."""
-        now = time.perf_counter()
-        seconds, self._last = now - self._last, now
-        self.done += rows
-        self._bytes += nbytes
-        # The first call often loads a model or imports a library, so the latest run may be the better guide.
-        self._seconds_per_row = min(seconds / rows, (now - self._began) / self.done)
-        return int(rows * min(_RUN_SECONDS / (seconds or 1e-9), _MAX_RUN_BYTES / (nbytes or 1)))
-
-    def should_stop(self) -> bool:
-        if self.done == self._num_rows or self._bytes >= _MAX_PIECE_BYTES:
-            return True
-        is_due = self._last - self._began > self._turn.share_after
-        return is_due and self._seconds_left() > 2 * self._worth_sharing
-
-    def _seconds_left(self) -> float:
-        return (self._num_rows - self.done) * self._seconds_per_row
-
-    def bounds_of_rest(self) -> list[int]:
-        """From the first row that is not done to the last."""
-        rest = self._num_rows - self.done
-        if not rest or not self.done:
-            return sorted({self.done, self._num_rows})
-        workers, seconds = self._turn.workers, self._seconds_left()
-        count = max(
-            1,
-            min(workers, int(seconds / self._worth_sharing)),
-            workers * int(seconds / _PIECE_SECONDS / workers),
-            int(self._bytes / self.done * rest / _MAX_PIECE_BYTES * 1.25),
-        )
-        units = -(-rest // self._unit)
-        count = min(count, units, _MAX_PIECES)
-        return [self.done + units * part // count * self._unit for part in range(count)] + [self._num_rows]
+                miss.entry.remember(edit, inputs)
+        return Outcome(miss.key, edit, list(pairwise(bounds)), inputs, False)
 
 
 def _show(arrays: Mapping[str, pa.ChunkedArray], start: int, count: int) -> str:

@@ -7,7 +7,7 @@ import pytest
 
 import oncemap
 from oncemap import Dataset, load_dataset
-from oncemap.steps import worker
+from oncemap.steps import pace
 from support import in_files, run_script, write_jsonl, write_parquet
 
 ROWS = [{"n": n} for n in range(10)]
@@ -60,8 +60,8 @@ def test_cache_file_name_is_written_and_never_trusted(tmp_path):
 
 
 def test_large_results_are_stored_in_bounded_pieces(monkeypatch):
-    monkeypatch.setattr(worker, "_MAX_PIECE_BYTES", 100_000)
-    monkeypatch.setattr(worker, "_MAX_RUN_BYTES", 20_000)
+    monkeypatch.setattr(pace, "_MAX_PIECE_BYTES", 100_000)
+    monkeypatch.setattr(pace, "_MAX_RUN_BYTES", 20_000)
     result = Dataset.from_dict({"n": range(100)}).map(lambda row: {"image": bytes([row["n"]]) * 10_000})
     assert len(result.cache_files) >= 8
     assert result[[99, 0, 50]]["image"] == [bytes([n]) * 10_000 for n in (99, 0, 50)]

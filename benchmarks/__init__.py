@@ -1,0 +1,1 @@
+"""oncemap beside its peers. `make bench` runs `python -m benchmarks`."""

@@ -1,0 +1,71 @@
+"""The inputs. Each is made once, from real text if some is given and else from generated words."""
+
+import json
+import random
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+
+class Inputs:
+    def __init__(self, folder: Path, text_file: Path | None, scale: float) -> None:
+        self._folder = folder / f"{text_file.name if text_file else 'generated'}-{scale}"
+        self._text_file, self._scale = text_file, scale
+
+    def folder_of(self, name: str) -> Path:
+        folder = self._folder / name
+        if not folder.exists():
+            draft = folder.with_suffix(".draft")
+            draft.mkdir(parents=True, exist_ok=True)
+            make: Callable[[Path], None] = getattr(self, f"_make_{name}")
+            make(draft)
+            draft.rename(folder)
+        return folder
+
+    @cached_property
+    def _corpus(self) -> str:
+        if self._text_file:
+            with pa.input_stream(self._text_file) as stream:
+                return " ".join(json.loads(line)["text"] for line in stream.read().splitlines())
+        rng = random.Random(0)
+        words = ["".join(rng.choices("etaoinshrdlucmf", k=rng.randint(1, 8))) for _ in range(20_000)]
+        return " ".join(rng.choices(words, [1 / rank for rank in range(1, 20_001)], k=1_500_000))
+
+    def _tables(self, files: int, rows: int, mean_length: int) -> Iterator[pa.Table]:
+        """Passages at random places, so that no two rows are alike and a dictionary cannot shrink them."""
+        rows = max(1, int(rows * self._scale) // files)
+        for number in range(files):
+            rng = np.random.default_rng([number, mean_length])
+            lengths = rng.integers(mean_length // 2, mean_length * 3 // 2, rows).tolist()
+            starts = rng.integers(len(self._corpus) - 2 * mean_length, size=rows).tolist()
+            texts = [self._corpus[start : start + length] for start, length in zip(starts, lengths, strict=True)]
+            ids = np.arange(number * rows, (number + 1) * rows)
+            yield pa.table({"id": ids, "text": texts, "label": rng.integers(5, size=rows)})
+
+    def _write(self, folder: Path, tables: Iterator[pa.Table], group_rows: int) -> None:
+        for number, table in enumerate(tables):
+            pq.write_table(table, folder / f"{number:05}.parquet", row_group_size=group_rows)
+
+    def _make_passages(self, folder: Path) -> None:
+        self._write(folder, self._tables(8, 1_600_000, 200), 50_000)
+
+    def _make_twenty_files(self, folder: Path) -> None:
+        self._write(folder, self._tables(21, 420_000, 200), 50_000)
+
+    def _make_small(self, folder: Path) -> None:
+        self._write(folder, self._tables(1, 1000, 200), 1000)
+
+    def _make_reviews(self, folder: Path) -> None:
+        self._write(folder, self._tables(4, 24_000, 3900), 2000)
+
+    def _make_images(self, folder: Path) -> None:
+        rng = np.random.default_rng(0)
+        tables = (
+            table.append_column("image", [[rng.bytes(100_000) for _ in range(len(table))]])
+            for table in self._tables(8, 8000, 60)
+        )
+        self._write(folder, tables, 100)

@@ -1,0 +1,71 @@
+"""Runs one task, wherever it is."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from oncemap.cluster.failure import Failure
+from oncemap.cluster.work import Item, Report, Task, Worker
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+_NETWORK_THREADS = 16
+_MAX_BYTES_AHEAD = 128 << 20
+
+
+def run_task(get_worker: Callable[[], Worker], task: Task, has_spare_cores: bool) -> Report:
+    try:
+        worker = get_worker()
+    except Exception as error:
+        return Report([], 0, Failure.of(error))
+    threads = _NETWORK_THREADS if worker.waits_on_network else int(has_spare_cores)
+    results = []
+    start = time.perf_counter()
+    run = _overlapped if threads and len(task.items) > 1 else _one_by_one
+    try:
+        for result in run(worker, task, threads, start + task.seconds):
+            results.append(result)
+    except (Exception, SystemExit) as error:
+        return Report(results, time.perf_counter() - start, worker.describe(error))
+    return Report(results, time.perf_counter() - start)
+
+
+def _one_by_one(worker: Worker, task: Task, threads: int, deadline: float) -> Iterator[Any]:
+    for item in task.items:
+        yield worker.run(worker.prepare(item), task.turn)()
+        if time.perf_counter() > deadline:
+            return
+
+
+def _overlapped(worker: Worker, task: Task, threads: int, deadline: float) -> Iterator[Any]:
+    from concurrent.futures import Future, ThreadPoolExecutor
+
+    storing: deque[Future[Any]] = deque()
+    with ThreadPoolExecutor(2 * threads, "oncemap") as pool:
+        try:
+            for prepared in _prepared_ahead(worker, task.items, pool, threads):
+                storing.append(pool.submit(worker.run(prepared, task.turn)))
+                while len(storing) > threads:
+                    # Left in place until it has succeeded, so that no later result is reported past a failure.
+                    yield storing[0].result()
+                    storing.popleft()
+                if time.perf_counter() > deadline:
+                    break
+        finally:
+            # Also after a failure, since the items before it are finished.
+            while storing:
+                yield storing.popleft().result()
+
+
+def _prepared_ahead(worker: Worker, items: Sequence[Item], pool: "Executor", limit: int) -> Iterator[Any]:
+    waiting, ahead, nbytes = deque(items), deque[Any](), 0
+    while waiting or ahead:
+        while waiting and (not ahead or (len(ahead) <= limit and nbytes + waiting[0].nbytes <= _MAX_BYTES_AHEAD)):
+            item = waiting.popleft()
+            ahead.append((item, pool.submit(worker.prepare, item)))
+            nbytes += item.nbytes
+        item, future = ahead.popleft()
+        nbytes -= item.nbytes
+        yield future.result()

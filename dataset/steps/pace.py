@@ -1,0 +1,60 @@
+"""How much of a block a worker does at a time."""
+
+import time
+
+from oncemap.cluster.work import Turn
+
+_MAX_PIECE_BYTES = 64 << 20  # of results in memory, and so of one cache object
+_MAX_RUN_BYTES = 8 << 20  # of results as Python values
+_RUN_SECONDS = 0.05  # between looks at the clock
+_MIN_SHARED_SECONDS = 0.1  # A shorter piece is not worth a task.
+_PIECE_SECONDS = 5.0
+_MAX_PIECES = 4096
+
+
+class Pace:
+    """Decides when to stop a piece and hand back its rest, and how to cut that. Cuts fall between batches."""
+
+    def __init__(self, num_rows: int, read_seconds: float, turn: Turn, unit: int) -> None:
+        self.done = 0
+        self._num_rows, self._turn, self._unit = num_rows, turn, unit
+        # Whoever takes over a part has to read the block too.
+        self._worth_sharing = _MIN_SHARED_SECONDS + read_seconds
+        self._bytes = 0
+        self._began = self._last = time.perf_counter()
+        self._seconds_per_row = 0.0
+
+    def advance(self, rows: int, nbytes: int) -> int:
+        """Returns how many rows the next run should have."""
+        now = time.perf_counter()
+        seconds, self._last = now - self._last, now
+        self.done += rows
+        self._bytes += nbytes
+        # The first call often loads a model or imports a library, so the latest run may be the better guide.
+        self._seconds_per_row = min(seconds / rows, (now - self._began) / self.done)
+        return int(rows * min(_RUN_SECONDS / (seconds or 1e-9), _MAX_RUN_BYTES / (nbytes or 1)))
+
+    def should_stop(self) -> bool:
+        if self.done == self._num_rows or self._bytes >= _MAX_PIECE_BYTES:
+            return True
+        is_due = self._last - self._began > self._turn.share_after
+        return is_due and self._seconds_left() > 2 * self._worth_sharing
+
+    def _seconds_left(self) -> float:
+        return (self._num_rows - self.done) * self._seconds_per_row
+
+    def bounds_of_rest(self) -> list[int]:
+        """From the first row that is not done to the last."""
+        rest = self._num_rows - self.done
+        if not rest or not self.done:
+            return sorted({self.done, self._num_rows})
+        workers, seconds = self._turn.workers, self._seconds_left()
+        count = max(
+            1,
+            min(workers, int(seconds / self._worth_sharing)),
+            workers * int(seconds / _PIECE_SECONDS / workers),
+            int(self._bytes / self.done * rest / _MAX_PIECE_BYTES * 1.25),
+        )
+        units = -(-rest // self._unit)
+        count = min(count, units, _MAX_PIECES)
+        return [self.done + units * part // count * self._unit for part in range(count)] + [self._num_rows]
