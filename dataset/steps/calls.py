@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import repeat
+from operator import length_hint, truth
 from typing import Any, Literal, NamedTuple
 
 import pyarrow as pa
@@ -37,7 +38,7 @@ class Calling:
     with_indices: bool
     with_rank: bool
     is_async: bool
-    changes_row: bool
+    changes_row: bool  # or returns it
     reuses_output: bool  # The function may return an object that its next call changes.
 
     def apply(self, function: Any, arrays: Mapping[str, pa.ChunkedArray], count: int, context: Context) -> Applied:
@@ -47,18 +48,19 @@ class Calling:
         return self._apply_to_batch(function, Inputs(arrays, count), context)
 
     def _apply_to_rows(self, function: Any, inputs: Inputs, context: Context) -> Applied:
-        rows = None
-        arguments: list[Iterable[Any]]
-        if self.input_columns is None:
-            rows = as_dicts(inputs.values, inputs.num_rows)
-            arguments = [rows]
-        else:
-            arguments = [inputs.values[name] for name in self.input_columns]
         indices = range(context.first_index, context.first_index + inputs.num_rows)
-        arguments += [indices] * self.with_indices + [repeat(context.rank, len(indices))] * self.with_rank
+        extras = [indices] * self.with_indices + [repeat(context.rank, len(indices))] * self.with_rank
         if self.kind == "map":
             inputs.note_state()
-        outputs, error = self._call_each(function, arguments, indices, context)
+        rows = None
+        if self.input_columns is not None:
+            given = [inputs.values[name] for name in self.input_columns]
+            outputs, error = self._call_each(function, [*given, *extras], indices, context)
+        elif len(inputs.values) == 1 and not extras and self._can_drop_rows(inputs, context):
+            outputs, error = _call_with_one_column(function, *next(iter(inputs.values.items())))
+        else:
+            rows = as_dicts(inputs.values, inputs.num_rows)
+            outputs, error = self._call_each(function, [rows, *extras], indices, context)
         while outputs:
             if len(outputs) < inputs.num_rows:
                 inputs.keep_first(len(outputs))
@@ -69,6 +71,11 @@ class Calling:
             except BadOutputError as bad:
                 outputs, error = outputs[: bad.position], bad.error
         return Applied(None, error)
+
+    def _can_drop_rows(self, inputs: Inputs, context: Context) -> bool:
+        """Whether the calls are plain, and nothing has to be read from a row after its call."""
+        needs_rows = self.kind == "map" and (self.changes_row or bool(inputs.mutable))
+        return not (needs_rows or self.is_async or self.reuses_output or context.before_call)
 
     def _apply_to_batch(self, function: Any, inputs: Inputs, context: Context) -> Applied:
         # Copies, to see afterwards whether the function changed them.
@@ -117,6 +124,17 @@ class Calling:
         return outputs, None
 
 
+def _call_with_one_column(function: Any, name: str, values: list[Any]) -> tuple[list[Any], BaseException | None]:
+    """The usual case. A dict that is freed at once is reused, and never wakes the garbage collector."""
+    outputs = []
+    try:
+        for value in values:
+            outputs.append(function({name: value}))
+    except BaseException as error:
+        return outputs, error
+    return outputs, None
+
+
 def _await_each(function: Any, calls: Iterable[tuple[Any, ...]], outputs: list[Any]) -> None:
     from oncemap.steps.event_loop import run_concurrently
 
@@ -135,9 +153,9 @@ def _batch_mask(output: Any, count: int) -> list[Any]:
 
 
 def _filter_change(outputs: list[Any]) -> Change:
-    mask: list[bool] = []
+    remaining = iter(outputs)
     try:
-        mask.extend(map(bool, outputs))
+        mask = bytes(map(truth, remaining))
     except Exception as error:
-        raise BadOutputError(error, len(mask)) from None
-    return Change(len(mask), mask.count(True), mask=mask)
+        raise BadOutputError(error, len(outputs) - length_hint(remaining) - 1) from None
+    return Change(len(mask), mask.count(1), mask=mask)

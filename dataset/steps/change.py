@@ -29,7 +29,7 @@ class Change:
     rows_in: int
     rows_out: int
     columns: dict[str, NewColumn] = field(default_factory=dict)
-    mask: list[bool] | None = None  # of a filter
+    mask: bytes | None = None  # of a filter: 1 for each row that stays, else 0
     is_update: bool = True  # False if the function returned None
     is_table: bool = False  # The columns replace the input's.
     is_resized: bool = False
@@ -70,7 +70,7 @@ def to_edit(changes: Sequence[Change], cache: Cache | None) -> Edit:
     rows_in, rows_out = sum(change.rows_in for change in changes), sum(change.rows_out for change in changes)
     mask = None
     if changes[0].mask is not None and 0 < rows_out < rows_in:
-        mask = _store_flags([change.mask or [] for change in changes], cache)
+        mask = _store_flags([change.mask or b"" for change in changes], cache)
     written, returned, dropped = {}, [], []
     for name in dict.fromkeys(name for change in changes for name in change.columns):
         parts = [change.columns.get(name) for change in changes]
@@ -109,7 +109,7 @@ def _store_column(name: str, changes: Sequence[Change], cache: Cache | None) -> 
     return Written(store(values, cache), Extent.of(values), present)
 
 
-def _store_flags(runs: Sequence[list[bool]], cache: Cache | None) -> Object:
+def _store_flags(runs: Sequence[bytes | list[bool]], cache: Cache | None) -> Object:
     return store(from_numpy(np.frombuffer(b"".join(map(bytes, runs)), bool)), cache)
 
 

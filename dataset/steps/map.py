@@ -120,7 +120,7 @@ def _plan(request: Request, function: StudiedFunction, source: BlockList) -> Ste
         request.with_indices,
         request.with_rank,
         _is_async(function.callable),
-        use.changes_row,
+        use.changes_row or use.returns_row,
         reuses_output=is_sequential or bool(function.state.carried),
     )
     reads = [name for name in source.schema.names if use.columns is None or name in use.columns]

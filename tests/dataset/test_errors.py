@@ -4,6 +4,7 @@ import os
 import socket
 import traceback
 
+import numpy as np
 import pytest
 
 import oncemap
@@ -36,6 +37,7 @@ def shown(caught):
         (lambda: DS.map(lambda batch: {"v": [1]}, batched=True), ValueError, r"columns \['n', 'text'\] no longer fit"),
         (lambda: DS.map(lambda batch: {"v": [1], "w": []}, batched=True), ValueError, "equally long"),
         (lambda: DS.filter(lambda batch: [True], batched=True), ValueError, "each of its 3 rows, but returned 1"),
+        (lambda: DS.filter(lambda row: np.ones(row["n"])), ValueError, "(?s)truth value.*failed on row 1"),
         (lambda: DS.filter(lambda batch: True, batched=True), TypeError, "one truth value for each"),
         (lambda: DS.map(lambda row: next(iter(()))), StopIteration, "failed on row 0"),
         (lambda: DS.map(lambda row: {"v": row["n"] < 2 or "x"}, on_mixed_types=None), TypeError, "mixed types"),

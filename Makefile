@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# A strict editable install links each file, so it is repeated when a folder's list of files changes.
+FOLDERS := $(shell find cache cluster dataset -type d ! -name __pycache__)
+TOKENIZER := distilbert/distilbert-base-uncased
+
+.PHONY: demo test lint bench clean
+
+demo: $(VENV)/package
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/test $(VENV)/package
+	tools/offline $(BIN)/python -m pytest -n 2 $(ARGS)
+
+lint: $(VENV)/lint $(VENV)/package
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p oncemap
+
+bench: $(VENV)/bench $(VENV)/package
+	$(BIN)/python -c "import transformers; transformers.AutoTokenizer.from_pretrained('$(TOKENIZER)')"
+	tools/offline $(BIN)/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/package: pyproject.toml $(FOLDERS) | $(BIN)/python
+	$(BIN)/pip install -q -e . --config-settings editable_mode=strict
+	touch $@
+
+$(VENV)/test $(VENV)/lint $(VENV)/bench: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e ".[$(@F)]" --config-settings editable_mode=strict
+	touch $@
