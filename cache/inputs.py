@@ -9,10 +9,11 @@ from typing import Any, Generic, Literal, TypeVar
 from msgspec import Struct
 
 from oncemap.cache.digest import digest_bytes, digest_stream, key_of
+from oncemap.cache.storage import locate
 from oncemap.cache.storage.local import stamp_of, unsettled_ns
 from oncemap.cache.store import Cache, Shelf
 
-InputKind = Literal["file", "folder", "status", "variable"]
+InputKind = Literal["file", "folder", "status", "variable", "listing"]
 T = TypeVar("T")
 
 ABSENT = "absent"
@@ -37,6 +38,9 @@ def observe(kind: InputKind, name: str, earlier: Input | None = None) -> Input:
         return Input(kind, name, ABSENT if value is None else key_of(name, value))
     path = os.path.expanduser(name)
     try:
+        if kind == "listing":
+            storage, url = locate(name)
+            return Input(kind, name, key_of([file.identity for file in storage.find(url)]))
         status = os.stat(path)
         if kind == "folder":
             return Input(kind, name, digest_bytes(b"/".join(sorted(os.listdir(os.fsencode(path))))))

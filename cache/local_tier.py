@@ -3,6 +3,7 @@
 import glob
 import os
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from oncemap.cache.storage import LocalStorage
@@ -19,8 +20,8 @@ def user_cache_folder() -> str:
 class LocalTier:
     """Shared by all processes of a user. Evicts the least recently used; mapped files survive that."""
 
-    def __init__(self, limit_bytes: int) -> None:
-        self._folder = os.path.join(user_cache_folder(), "tier")
+    def __init__(self, folder: str, limit_bytes: int) -> None:
+        self._folder = folder
         self._limit_bytes = limit_bytes
         self._bytes_until_scan = 0
 
@@ -51,3 +52,11 @@ class LocalTier:
             size -= copy_size
             if size < 0:
                 LocalStorage().remove(path)
+
+
+_tiers = cache(LocalTier)
+
+
+def local_tier(limit_bytes: int) -> LocalTier:
+    """That of this machine, whichever the cache was configured on."""
+    return _tiers(os.path.join(user_cache_folder(), "tier"), limit_bytes)

@@ -3,14 +3,13 @@
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import cached_property
 from typing import Any, Literal, TypeVar
 
 import msgspec
 import pyarrow as pa
 
 from oncemap.cache.digest import digest_bytes
-from oncemap.cache.local_tier import DEFAULT_LIMIT_BYTES, LocalTier, user_cache_folder
+from oncemap.cache.local_tier import DEFAULT_LIMIT_BYTES, LocalTier, local_tier, user_cache_folder
 from oncemap.cache.storage import StorageError, locate, public_url
 from oncemap.cache.storage.local import stamp_of
 
@@ -52,13 +51,9 @@ class Cache:
     def __hash__(self) -> int:
         return hash(self._root)
 
-    def __getstate__(self) -> dict[str, Any]:
-        # Each machine has its own tier.
-        return {name: value for name, value in vars(self).items() if name != "_tier"}
-
-    @cached_property
+    @property
     def _tier(self) -> LocalTier | None:
-        return LocalTier(self._tier_bytes) if self.is_remote else None
+        return local_tier(self._tier_bytes) if self.is_remote else None
 
     @property
     def is_remote(self) -> bool:

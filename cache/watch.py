@@ -43,6 +43,7 @@ class Watcher:
         # What a memoising function read also decides later calls, which read nothing.
         self._lasting: dict[tuple[InputKind, str], Input] = {}
         self._written: set[str] = set()
+        self._outer: Watcher | None = None  # of a function that runs this one through a dataset of its own
         self._named: list[Input] | None = None
 
     @contextmanager
@@ -57,7 +58,7 @@ class Watcher:
                 stack.enter_context(_patching)
                 stack.enter_context(_spying(os, "stat", "status", 0))
                 stack.enter_context(_spying(type(os.environ), "__getitem__", "variable", 1))
-            outer = _running.get(thread)
+            outer = self._outer = _running.get(thread)
             _running[thread] = self
             try:
                 yield
@@ -79,6 +80,8 @@ class Watcher:
         ]
 
     def note(self, kind: InputKind, name: str, lasting: bool, writing: bool) -> None:
+        if self._outer is not None:
+            self._outer.note(kind, name, lasting, writing)
         if kind != "variable":
             if name in _NOT_FILE_NAMES or name.startswith(_DEVICES) or is_library_file(name):
                 return
@@ -92,6 +95,12 @@ class Watcher:
             self._seen[key] = observe(kind, name)
         if lasting:
             self._lasting[key] = self._seen[key]
+
+
+def note_listing(pattern: str) -> None:
+    """For a function that loads a dataset, whose files are not opened through Python."""
+    if watcher := _running.get(threading.get_ident()):
+        watcher.note("listing", pattern, lasting=False, writing=False)
 
 
 def _portable(path: str) -> str:

@@ -25,12 +25,17 @@ class Placement(NamedTuple):
     variables: Collection[str] = ()  # Of these names, a cluster's workers get the driver's variables.
 
 
-def choose_executor(job: Job, placement: Placement) -> Executor:
+def starts_on_ray(placement: Placement) -> bool:
     if placement.executor == "inline" or not connection.can_use_ray():
-        return InlineExecutor(job)
-    if placement.executor == "ray" or connection.has_cluster(placement.address):
+        return False
+    return placement.executor == "ray" or connection.has_cluster(placement.address)
+
+
+def choose_executor(job: Job, placement: Placement) -> Executor:
+    if starts_on_ray(placement):
         return _on_ray(job, placement)
-    return _GrowingExecutor(job, placement)
+    may_grow = placement.executor == "auto" and connection.can_use_ray()
+    return _GrowingExecutor(job, placement) if may_grow else InlineExecutor(job)
 
 
 def _on_ray(job: Job, placement: Placement) -> Executor:

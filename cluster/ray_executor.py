@@ -21,7 +21,8 @@ _MAX_CRASH_RETRIES = 3
 _WORKERS_OWN = ("RAY_", "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES")
 
 _started: dict[bytes, Worker] = {}  # on a worker: the latest jobs, oldest first
-_MAX_STARTED = 2
+_MAX_STARTED = 4  # The stages of a lazy plan take turns.
+_adopted: list["_Surroundings"] = []
 _replaced_variables: dict[str, str | None] = {}
 
 
@@ -33,6 +34,9 @@ class _Surroundings(NamedTuple):
     import_path: list[str] | None = None
 
     def adopt(self) -> None:
+        if _adopted[:1] == [self]:
+            return
+        _adopted[:] = [self]
         for name, value in _replaced_variables.items():
             _set_variable(name, value)
         _replaced_variables.clear()
@@ -47,6 +51,13 @@ class _Surroundings(NamedTuple):
                 _set_variable(name, value)
 
 
+def surroundings_for(variables: Collection[str], is_embedded: bool) -> _Surroundings:
+    if not is_embedded:
+        return _Surroundings({name: value for name, value in os.environ.items() if name in variables})
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    return _Surroundings(inherited, os.getcwd(), sys.path)
+
+
 def _set_variable(name: str, value: str | None) -> None:
     if value is None:
         os.environ.pop(name, None)
@@ -56,8 +67,8 @@ def _set_variable(name: str, value: str | None) -> None:
 
 def _run(job_id: bytes, surroundings: _Surroundings, shipment: Any, task: Task) -> Report:
     def get_worker() -> Worker:
+        surroundings.adopt()
         if next(reversed(_started), None) != job_id:
-            surroundings.adopt()
             worker = _started.pop(job_id, None)
             while len(_started) >= _MAX_STARTED:
                 del _started[next(iter(_started))]
@@ -79,12 +90,7 @@ class RayExecutor:
         self._job_id = os.urandom(16)
         # Ray hands an array to each task without copying it, so only the first on a worker pays.
         self._shipment = ray.put(np.frombuffer(pickle.dumps(job, protocol=5), np.uint8))
-        if is_embedded:
-            inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
-            surroundings = _Surroundings(inherited, os.getcwd(), sys.path)
-        else:
-            surroundings = _Surroundings({name: os.environ[name] for name in os.environ if name in variables})
-        self._surroundings = ray.put(surroundings)
+        self._surroundings = ray.put(surroundings_for(variables, is_embedded))
         self._cpus, self._counted_at = 0, -_RECOUNT_SECONDS
 
     def capacity(self, seconds_left: float) -> int:

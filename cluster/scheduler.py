@@ -1,6 +1,7 @@
 """Feeds items to an executor: a bounded number of tasks, each sized by how long items have taken."""
 
 import heapq
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
@@ -32,6 +33,9 @@ class Scheduler:
         self._max_items = 1 if in_order else _MAX_TASK_ITEMS
         self._weight_left = sum(item.weight for item in self._queue)
         self._began = time.monotonic()
+        self._is_stream = False
+        self._busy_seconds = 0.0
+        self.workers = min(self._executor.capacity(0), self._max_tasks or sys.maxsize)
         self._running: dict[Any, Task] = {}
         self._free_slots: list[int] = []
         # Both decay, so that the estimate follows a change from cached to computed items.
@@ -45,6 +49,12 @@ class Scheduler:
         """Puts items, such as the rest of a slow one, ahead of all that are waiting."""
         self._queue.extendleft(reversed(items))
         self._weight_left += sum(item.weight for item in items)
+
+    def add_last(self, item: Item) -> None:
+        """For a stream, whose length is not known."""
+        self._queue.append(item)
+        self._weight_left += item.weight
+        self._is_stream = True
 
     def results(self, on_wait: Callable[[], None]) -> Generator[tuple[Any, Any], None, None]:
         """Each item with its result, as they finish. Closing it cancels the tasks in flight."""
@@ -66,6 +76,7 @@ class Scheduler:
                     yield item, result
                 if report.failure is not None:
                     raise ItemFailedError(task.items[finished], report.failure)
+                self._busy_seconds += report.seconds
                 self._recent_seconds = self._recent_seconds * 0.7 + report.seconds
                 self._recent_weight = self._recent_weight * 0.7 + weight_before - self._weight_left
         finally:
@@ -74,8 +85,9 @@ class Scheduler:
 
     def _fill(self) -> None:
         pace = self._recent_seconds / self._recent_weight if self._recent_weight else None
-        workers = self._executor.capacity(self._weight_left * (pace or 0))
-        workers = min(workers, self._max_tasks or workers)
+        # A stream is expected to go on for as long again as it has run.
+        workers = self._executor.capacity(max(self._weight_left * (pace or 0), self._busy_seconds * self._is_stream))
+        workers = self.workers = min(workers, self._max_tasks or workers)
         while self._queue and len(self._running) < workers:
             # Near the end tasks shrink, so that the workers finish together.
             allowance = min(_TASK_SECONDS / pace, self._weight_left / (2 * workers)) if pace else 0

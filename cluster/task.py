@@ -21,42 +21,45 @@ def run_task(get_worker: Callable[[], Worker], task: Task, has_spare_cores: bool
     except Exception as error:
         return Report([], 0, Failure.of(error))
     threads = _NETWORK_THREADS if worker.waits_on_network else int(has_spare_cores)
-    results = []
+    results: list[Any] = []
     start = time.perf_counter()
+    # These are no generators, which would turn a function's StopIteration into another error.
     run = _overlapped if threads and len(task.items) > 1 else _one_by_one
     try:
-        for result in run(worker, task, threads, start + task.seconds):
-            results.append(result)
+        run(worker, task, threads, start + task.seconds, results)
     except (Exception, SystemExit) as error:
         return Report(results, time.perf_counter() - start, worker.describe(error))
     return Report(results, time.perf_counter() - start)
 
 
-def _one_by_one(worker: Worker, task: Task, threads: int, deadline: float) -> Iterator[Any]:
+def _one_by_one(worker: Worker, task: Task, threads: int, deadline: float, results: list[Any]) -> None:
     for item in task.items:
-        yield worker.run(worker.prepare(item), task.turn)()
+        results.append(worker.run(worker.prepare(item), task.turn)())
         if time.perf_counter() > deadline:
             return
 
 
-def _overlapped(worker: Worker, task: Task, threads: int, deadline: float) -> Iterator[Any]:
+def _overlapped(worker: Worker, task: Task, threads: int, deadline: float, results: list[Any]) -> None:
     from concurrent.futures import Future, ThreadPoolExecutor
 
     storing: deque[Future[Any]] = deque()
+
+    def collect_down_to(count: int) -> None:
+        while len(storing) > count:
+            # A failure stays in place, so that no later result is reported past it.
+            results.append(storing[0].result())
+            storing.popleft()
+
     with ThreadPoolExecutor(2 * threads, "oncemap") as pool:
         try:
             for prepared in _prepared_ahead(worker, task.items, pool, threads):
                 storing.append(pool.submit(worker.run(prepared, task.turn)))
-                while len(storing) > threads:
-                    # Left in place until it has succeeded, so that no later result is reported past a failure.
-                    yield storing[0].result()
-                    storing.popleft()
+                collect_down_to(threads)
                 if time.perf_counter() > deadline:
                     break
         finally:
             # Also after a failure, since the items before it are finished.
-            while storing:
-                yield storing.popleft().result()
+            collect_down_to(0)
 
 
 def _prepared_ahead(worker: Worker, items: Sequence[Item], pool: "Executor", limit: int) -> Iterator[Any]:

@@ -1,19 +1,36 @@
 """`ds.map(fn)` on Ray, with a shared cache that is never stale and never computes twice."""
 
+from oncemap import transforms
 from oncemap.cache.fingerprint import FingerprintError, fingerprint, register_fingerprint
 from oncemap.cache.storage import SourceChangedError, StorageError
 from oncemap.cluster.failure import WorkerError
 from oncemap.column import Column
-from oncemap.dataset import Dataset
+from oncemap.dataset import Dataset, concatenate_datasets, interleave_datasets
 from oncemap.dataset_dict import DatasetDict
 from oncemap.load import load_dataset
 from oncemap.settings import configure
 from oncemap.sources.format import MalformedFileError
-from oncemap.values.features import ClassLabel, Features, Json, LargeList, List, Value
+from oncemap.values.features import (
+    Array2D,
+    Array3D,
+    Array4D,
+    Array5D,
+    ClassLabel,
+    Features,
+    Json,
+    LargeList,
+    List,
+    Sequence,
+    Value,
+)
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Array2D",
+    "Array3D",
+    "Array4D",
+    "Array5D",
     "ClassLabel",
     "Column",
     "Dataset",
@@ -24,12 +41,16 @@ __all__ = [
     "LargeList",
     "List",
     "MalformedFileError",
+    "Sequence",
     "SourceChangedError",
     "StorageError",
     "Value",
     "WorkerError",
+    "concatenate_datasets",
     "configure",
     "fingerprint",
+    "interleave_datasets",
     "load_dataset",
     "register_fingerprint",
+    "transforms",
 ]

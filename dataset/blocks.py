@@ -1,6 +1,7 @@
 """What a dataset is made of: a schema and an ordered list of blocks."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
@@ -35,21 +36,6 @@ def join_blocks(blocks: Sequence[Block]) -> Block:
     return Block(sum(block.num_rows for block in blocks), columns, concat([block.origin for block in blocks]))
 
 
-def in_whole_batches(blocks: Iterable[Block], batch_size: int) -> Iterator[Block]:
-    """Moves each block's bounds back to a multiple of `batch_size`, and drops the rows after the last."""
-    waiting: list[Block] = []
-    count = 0
-    for block in blocks:
-        count += block.num_rows
-        if count < batch_size:
-            waiting.append(block)
-            continue
-        count %= batch_size
-        cut = block.num_rows - count
-        yield join_blocks([*waiting, block.slice(0, cut)])
-        waiting = [block.slice(cut, block.num_rows)] if count else []
-
-
 @dataclass(frozen=True)
 class BlockList:
     schema: pa.Schema
@@ -71,6 +57,28 @@ class BlockList:
         columns = [self.column_identity(name) for name in self.schema.names]
         return key_of(self.schema.serialize().to_pybytes(), self.offsets, columns)
 
+    @cached_property
+    def kinds(self) -> dict[str, pa.DataType]:
+        return dict(zip(self.schema.names, self.schema.types, strict=True))
+
+    def with_blocks(self, blocks: Sequence[Block], schema: pa.Schema | None = None) -> "BlockList":
+        return BlockList(self.schema if schema is None else schema, blocks, self.caches, self.files)
+
+    def slice(self, start: int, stop: int) -> "BlockList":
+        """Blocks that lie within the bounds stay as they are, and so keep their cached results."""
+        offsets = self.offsets
+        overlapping = range(max(bisect_right(offsets, start) - 1, 0), min(bisect_left(offsets, stop), len(self.blocks)))
+        return self.with_blocks(
+            [
+                self.blocks[at].slice(max(start - offsets[at], 0), min(stop, offsets[at + 1]) - offsets[at])
+                for at in (overlapping if start < stop else ())
+            ]
+        )
+
+    def whole(self, name: str) -> Ref:
+        """A column across all blocks."""
+        return concat([part for block in self.blocks for part in block.columns[name].segments()])
+
     def column_identity(self, name: str) -> str:
         return key_of([block.columns[name].identity for block in self.blocks])
 
@@ -82,13 +90,15 @@ class BlockList:
         return (cache, *(other for other in self.caches if other != cache))
 
     def object_urls(self) -> list[str]:
-        digests = dict.fromkeys(
-            part.object.digest
-            for block in self.blocks
-            for ref in block.columns.values()
-            for part in ref.walk()
-            if isinstance(part, Stored) and part.object.data is None
-        )
+        refs = [ref for block in reversed(self.blocks) for ref in reversed(list(block.columns.values()))]
+        seen: set[int] = set()
+        digests: dict[str, None] = {}
+        while refs:
+            ref = refs.pop()
+            if isinstance(ref, Stored) and ref.object.data is None:
+                digests[ref.object.digest] = None
+            refs += [child for child in reversed(ref.children) if id(child) not in seen]
+            seen.update(map(id, ref.children))
         return [self._home_of(digest).object_url(digest) for digest in digests]
 
     def _home_of(self, digest: str) -> Cache:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 if TYPE_CHECKING:
-    from oncemap.dataset import Dataset
+    from oncemap.api.reading import Reading
 
 _SHOWN = 5
 
@@ -14,7 +14,7 @@ _SHOWN = 5
 class Column(Sequence[Any]):
     """What `ds["name"]` returns. It equals the list of its values."""
 
-    def __init__(self, source: "Dataset", name: str, fields: tuple[str, ...] = ()) -> None:
+    def __init__(self, source: "Reading", name: str, fields: tuple[str, ...] = ()) -> None:
         self._source, self._name, self._fields = source, name, fields
 
     def __len__(self) -> int:
@@ -23,12 +23,18 @@ class Column(Sequence[Any]):
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, str):
             return Column(self._source, self._name, (*self._fields, key))
-        found = self._source._get(key, [self._name])[self._name]
+        found = self._source._get(key, self._names())[self._name]
         return self._descend([found])[0] if isinstance(key, int | np.integer) else self._descend(found)
 
     def __iter__(self) -> Iterator[Any]:
-        for columns, _ in self._source._windows([self._name]):
-            yield from self._descend(columns[self._name])
+        for batch in self._source._in_windows(
+            self._names(), None, lambda chosen, columns, count: chosen.batch(columns)
+        ):
+            yield from self._descend(batch[self._name])
+
+    def _names(self) -> list[str]:
+        chosen = self._source._traits.format
+        return [self._name] if chosen.transform is None else chosen.shown(self._source.column_names)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Column | list) and list(self) == list(other)
@@ -37,10 +43,12 @@ class Column(Sequence[Any]):
         return np.array(list(self), dtype)
 
     def __repr__(self) -> str:
-        shown = repr(self[:_SHOWN])
+        if self._source._traits.is_lazy:
+            return f"Column({self._name!r}, lazy)"
+        shown = repr(list(self[:_SHOWN]))
         return f"Column({shown[:-1]}, ...])" if len(self) > _SHOWN else f"Column({shown})"
 
-    def _descend(self, values: list[Any]) -> list[Any]:
+    def _descend(self, values: Any) -> Any:
         for name in self._fields:
             values = [None if value is None else value[name] for value in values]
         return values

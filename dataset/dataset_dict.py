@@ -1,31 +1,74 @@
 """Datasets by split."""
 
 import textwrap
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from oncemap.dataset import Dataset
 
+_TRANSFORMS = frozenset(
+    """align_labels_with_mapping apply cast cast_column class_encode_column drop_duplicates filter flatten
+    flatten_indices lazy materialize remove_columns rename_column rename_columns select_columns sort with_format
+    with_transform""".split()  # noqa: SIM905
+)
+_IN_PLACE = frozenset({"set_format", "set_transform", "reset_format"})
+_PROPERTIES = frozenset({"cache_files", "column_names", "data", "num_columns", "num_rows", "shape"})
+
 
 class DatasetDict(dict[str, Dataset]):
-    """Each method is that of `Dataset`, applied to every split."""
+    """It has the methods and properties of `Dataset` that its namesake in `datasets` has, for all splits at once."""
 
-    def map(self, *args: Any, **options: Any) -> "DatasetDict":
-        return DatasetDict({name: split.map(*args, **options) for name, split in self.items()})
+    def __getattr__(self, name: str) -> Any:
+        if name in _PROPERTIES:
+            return {split: getattr(dataset, name) for split, dataset in self.items()}
+        if name not in _TRANSFORMS | _IN_PLACE:
+            raise AttributeError(f"A DatasetDict has no {name!r}. Choose one of the splits {list(self)} first.")
 
-    def filter(self, *args: Any, **options: Any) -> "DatasetDict":
-        return DatasetDict({name: split.filter(*args, **options) for name, split in self.items()})
+        def for_each(*args: Any, **options: Any) -> "DatasetDict | None":
+            options.pop("cache_file_names", None)
+            results = {split: getattr(dataset, name)(*args, **options) for split, dataset in self.items()}
+            return None if name in _IN_PLACE else DatasetDict(results)
 
-    @property
-    def num_rows(self) -> dict[str, int]:
-        return {name: split.num_rows for name, split in self.items()}
+        return for_each
 
-    @property
-    def column_names(self) -> dict[str, list[str]]:
-        return {name: split.column_names for name, split in self.items()}
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *_TRANSFORMS, *_IN_PLACE, *_PROPERTIES]
 
-    @property
-    def cache_files(self) -> dict[str, list[dict[str, str]]]:
-        return {name: split.cache_files for name, split in self.items()}
+    def map(
+        self, function: Any = None, *args: Any, with_split: bool = False, cache_file_names: Any = None, **options: Any
+    ) -> "DatasetDict":
+        """With `with_split`, the function also gets the split's name, as its last positional argument."""
+        return DatasetDict(
+            (
+                split,
+                dataset.map(
+                    _WithSplit(function, split) if with_split else function,
+                    *args,
+                    **options | {"cache_file_name": (cache_file_names or {}).get(split)},
+                ),
+            )
+            for split, dataset in self.items()
+        )
+
+    def shuffle(self, seeds: Any = None, seed: Any = None, generators: Any = None, **options: Any) -> "DatasetDict":
+        """Takes one seed for all splits, or a dict of them."""
+        seeds = seed if seeds is None else seeds
+        by_split = seeds if isinstance(seeds, dict) else dict.fromkeys(self, seeds)
+        return DatasetDict(
+            (split, dataset.shuffle(by_split[split], (generators or {}).get(split), **options))
+            for split, dataset in self.items()
+        )
+
+    def unique(self, column: str) -> dict[str, list[Any]]:
+        return {split: dataset.unique(column) for split, dataset in self.items()}
+
+    @contextmanager
+    def formatted_as(self, *args: Any, **options: Any) -> Iterator[None]:
+        with ExitStack() as stack:
+            for dataset in self.values():
+                stack.enter_context(dataset.formatted_as(*args, **options))
+            yield
 
     def __missing__(self, key: object) -> Dataset:
         raise KeyError(f"There is no split {key!r}. Choose one of {list(self)} first, as in ds['train'][0].")
@@ -33,3 +76,11 @@ class DatasetDict(dict[str, Dataset]):
     def __repr__(self) -> str:
         splits = "\n".join(f"{name}: {split!r}" for name, split in self.items())
         return f"DatasetDict({{\n{textwrap.indent(splits, '    ')}\n}})"
+
+
+class _WithSplit:
+    def __init__(self, function: Any, split: str) -> None:
+        self._function, self._split, self.__name__ = function, split, getattr(function, "__name__", "function")
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        return self._function(*args, self._split, **keywords)

@@ -4,15 +4,16 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, overload
 
+from oncemap.api.core import Traits
 from oncemap.dataset import Dataset
 from oncemap.dataset_dict import DatasetDict
-from oncemap.lineage import Lineage
+from oncemap.plan.node import Node
 from oncemap.settings import PathLike, Settings
 from oncemap.sources.format import Format
 from oncemap.sources.json_lines import JsonLines
 from oncemap.sources.listing import list_sources
 from oncemap.sources.parquet import Parquet
-from oncemap.sources.scan import ScanRecipe
+from oncemap.sources.scan import ScanOp
 
 _FORMATS: dict[str, Format] = {"parquet": Parquet(), "json": JsonLines()}
 
@@ -34,6 +35,7 @@ def load_dataset(  # type: ignore[misc]
     cache_dir: PathLike | None = None,
     features: Any = None,
     *,
+    streaming: bool = False,
     num_proc: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Dataset | DatasetDict:
@@ -47,6 +49,7 @@ def load_dataset(  # type: ignore[misc]
         split: The split to return. Files without a split are "train". By default, a DatasetDict of all.
         cache_dir: The cache for this dataset and those made from it, in the place of the configured one.
         features: The columns' types, to cast to.
+        streaming: Gives a lazy dataset, whose files are scanned as it is read.
         num_proc: At most this many files are scanned at once.
         storage_options: For the files' filesystem, such as the keys to a bucket.
     """
@@ -64,7 +67,9 @@ def load_dataset(  # type: ignore[misc]
         listed = [files] if isinstance(files, str | os.PathLike) else files
         patterns = [_within(data_dir, os.fspath(pattern)) for pattern in listed]
         sources = list_sources(patterns, _FORMATS[path].extensions, options)
-        loaded = Dataset(Lineage(ScanRecipe(_FORMATS[path], sources, patterns, settings, num_proc)), cache_dir)
+        loaded = Dataset(
+            Node(ScanOp(_FORMATS[path], sources, patterns, settings, num_proc)), Traits(cache_dir, streaming)
+        )
         return loaded._with_features(features)
 
     if split is not None:

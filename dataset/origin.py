@@ -15,6 +15,9 @@ class Positions(Ref):
         self._url, self._unit, self._first = url, unit, first
         self.num_rows, self.nbytes, self.children = num_rows, 0, () if gaps is None else (gaps,)
 
+    def _details(self) -> object:
+        return self._url, self._first, self.num_rows
+
     def read(self, reader: Reader, kind: pa.DataType) -> pa.ChunkedArray:
         steps = self.children[0].read(reader, pa.int64()).to_pylist() if self.children else range(self.num_rows)
         return pa.chunked_array([[f"{self._url}, {self._unit} {self._first + step:,}" for step in steps]], kind)

@@ -1,7 +1,9 @@
 """References to the values of one column in one block. They are small, and read nothing until asked."""
 
-from collections.abc import Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,13 +12,16 @@ from msgspec import Struct
 
 from oncemap.cache.digest import Hasher, key_of
 from oncemap.values.buffers import from_numpy, to_numpy
-from oncemap.values.convert import conform, conform_all
+from oncemap.values.convert import conform_all
 from oncemap.values.types import pack_type, unpack_type
 
 if TYPE_CHECKING:
     from oncemap.reader import Reader
 
+Indices = np.ndarray[Any, np.dtype[np.int64]]
+
 _MAX_JOINED_BYTES = 256 << 20
+_MAX_TAKEN_BYTES = 1 << 30  # below the reach of 32-bit offsets
 
 
 def write_ipc(column: pa.ChunkedArray, sink: Any) -> None:
@@ -45,6 +50,41 @@ def digest_column(column: pa.ChunkedArray) -> str:
     return hasher.hex()
 
 
+def _take_in_bounds(array: pa.Array, positions: Indices) -> list[pa.Array]:
+    try:
+        return [array.take(from_numpy(positions))]
+    except pa.ArrowInvalid:
+        # Rows that are taken many times can outgrow the offsets of the array that they are from.
+        if len(positions) == 1:
+            raise
+        return [part for half in np.array_split(positions, 2) for part in _take_in_bounds(array, half)]
+
+
+def _take_from(
+    take: Callable[[int, Indices], list[pa.Array]], offsets: Sequence[int], positions: Indices, kind: pa.DataType
+) -> pa.ChunkedArray:
+    """`take(n, within)` takes from the part that begins at `offsets[n]`. Each part is asked once."""
+    if len(offsets) == 2 or not len(positions):
+        return pa.chunked_array(take(0, positions) if len(positions) else [], kind)
+    order = np.argsort(positions)
+    ascending = positions[order]
+    bounds = np.searchsorted(ascending, offsets)
+    taken = []
+    for at in np.flatnonzero(np.diff(bounds)).tolist():
+        taken += take(at, ascending[bounds[at] : bounds[at + 1]] - offsets[at])
+    back = np.empty_like(order)
+    back[order] = np.arange(len(order))
+    nbytes = sum(array.get_total_buffer_size() for array in taken)
+    if nbytes <= _MAX_TAKEN_BYTES or len(positions) == 1:
+        return pa.chunked_array([pa.concat_arrays(taken).take(from_numpy(back))], kind)
+    starts = [0, *accumulate(map(len, taken))]
+    halves = [
+        _take_from(lambda at, within: _take_in_bounds(taken[at], within), starts, half, kind)
+        for half in np.array_split(back, 2)
+    ]
+    return pa.chunked_array(halves[0].chunks + halves[1].chunks, kind)
+
+
 class Ref:
     num_rows: int
     nbytes: int  # roughly, once read
@@ -60,6 +100,24 @@ class Ref:
 
     def read(self, reader: "Reader", kind: pa.DataType) -> pa.ChunkedArray:
         raise NotImplementedError
+
+    def view(self, reader: "Reader", kind: pa.DataType) -> pa.ChunkedArray:
+        """Like `read`, for values that may be wanted again soon."""
+        return reader.remembered(self, kind)
+
+    def view_rows(self, reader: "Reader", kind: pa.DataType, start: int, stop: int) -> pa.ChunkedArray:
+        return self.view(reader, kind).slice(start, stop - start)
+
+    def take(self, reader: "Reader", kind: pa.DataType, positions: Indices) -> pa.ChunkedArray:
+        # Arrow's own `take` would first join the chunks, which is slow and can overflow their offsets.
+        chunks = self.view(reader, kind).chunks
+        offsets = [0, *accumulate(map(len, chunks))]
+        return _take_from(lambda at, within: _take_in_bounds(chunks[at], within), offsets, positions, kind)
+
+    @cached_property
+    def holds_data(self) -> bool:
+        """Whether rows, and not just their names, travel with it."""
+        return any(child.holds_data for child in self.children)
 
     def slice(self, start: int, stop: int) -> "Ref":
         return self if (start, stop) == (0, self.num_rows) else self._slice(start, stop)
@@ -94,7 +152,7 @@ class Object(Struct, frozen=True, array_like=True):
 class Stored(Ref):
     def __init__(self, stored: Object) -> None:
         self.object, self.num_rows, self.nbytes = stored, stored.num_rows, stored.nbytes
-        self.identity = stored.digest
+        self.identity, self.holds_data = stored.digest, stored.data is not None
 
     def read(self, reader: "Reader", kind: pa.DataType) -> pa.ChunkedArray:
         data = self.object.data or reader.get_object(self.object.digest)
@@ -104,6 +162,8 @@ class Stored(Ref):
 class InMemory(Ref):
     """The user's own Arrow data, not copied."""
 
+    holds_data = True
+
     def __init__(self, column: pa.ChunkedArray) -> None:
         self._column, self.num_rows, self.nbytes = column, len(column), column.nbytes
 
@@ -112,6 +172,9 @@ class InMemory(Ref):
 
     def read(self, reader: "Reader", kind: pa.DataType) -> pa.ChunkedArray:
         return conform_all(self._column.chunks, kind)
+
+    # Remembering would take the identity, and so a pass over the data.
+    view = read
 
     def _slice(self, start: int, stop: int) -> Ref:
         return InMemory(self._column.slice(start, stop - start))
@@ -144,7 +207,9 @@ class Slice(Ref):
         return self._start, self.num_rows
 
     def read(self, reader: "Reader", kind: pa.DataType) -> pa.ChunkedArray:
-        return reader.remembered(self.children[0], kind).slice(self._start, self.num_rows)
+        return self.children[0].view_rows(reader, kind, self._start, self._start + self.num_rows)
+
+    view = read
 
     def _slice(self, start: int, stop: int) -> Ref:
         return Slice(self.children[0], self._start + start, self._start + stop)
@@ -153,19 +218,34 @@ class Slice(Ref):
 class Concat(Ref):
     def __init__(self, parts: Sequence[Ref]) -> None:
         self.children = parts
-        self.num_rows = sum(part.num_rows for part in parts)
-        self.nbytes = sum(part.nbytes for part in parts)
+        self._offsets = [0, *accumulate(part.num_rows for part in parts)]
+        self.num_rows, self.nbytes = self._offsets[-1], sum(part.nbytes for part in parts)
 
     def read(self, reader: "Reader", kind: pa.DataType) -> pa.ChunkedArray:
         return pa.chunked_array([chunk for part in self.children for chunk in part.read(reader, kind).chunks], kind)
 
+    def view(self, reader: "Reader", kind: pa.DataType) -> pa.ChunkedArray:
+        return self.view_rows(reader, kind, 0, self.num_rows)
+
+    def view_rows(self, reader: "Reader", kind: pa.DataType, start: int, stop: int) -> pa.ChunkedArray:
+        columns = [part.view_rows(reader, kind, *bounds) for part, bounds in self._overlapping(start, stop)]
+        return columns[0] if len(columns) == 1 else pa.chunked_array([c for each in columns for c in each.chunks], kind)
+
+    def take(self, reader: "Reader", kind: pa.DataType, positions: Indices) -> pa.ChunkedArray:
+        parts = self.children
+        return _take_from(
+            lambda at, within: parts[at].take(reader, kind, within).chunks, self._offsets, positions, kind
+        )
+
     def _slice(self, start: int, stop: int) -> Ref:
-        parts = []
-        for part in self.children:
-            if start < part.num_rows and stop > 0:
-                parts.append(part.slice(max(start, 0), min(stop, part.num_rows)))
-            start, stop = start - part.num_rows, stop - part.num_rows
-        return concat(parts)
+        return concat([part.slice(*bounds) for part, bounds in self._overlapping(start, stop)])
+
+    def _overlapping(self, start: int, stop: int) -> Iterator[tuple[Ref, tuple[int, int]]]:
+        at = bisect_right(self._offsets, start) - 1
+        while at < len(self.children) and self._offsets[at] < stop:
+            part, offset = self.children[at], self._offsets[at]
+            yield part, (max(start - offset, 0), min(stop - offset, part.num_rows))
+            at += 1
 
     def segments(self) -> Iterator[Ref]:
         for part in self.children:
@@ -209,5 +289,7 @@ class Widened(Ref):
         return pack_type(self._kind)
 
     def read(self, reader: "Reader", kind: pa.DataType) -> pa.ChunkedArray:
-        chunks = self.children[0].read(reader, self._kind).chunks
-        return pa.chunked_array([conform(chunk, kind) for chunk in chunks], kind)
+        return conform_all(self.children[0].read(reader, self._kind).chunks, kind)
+
+    def _slice(self, start: int, stop: int) -> Ref:
+        return Widened(self.children[0].slice(start, stop), self._kind)

@@ -1,8 +1,10 @@
 """Where results are kept and where work runs."""
 
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from typing import Any, cast, get_args
 
 from oncemap.cache.local_tier import DEFAULT_LIMIT_BYTES, user_cache_folder
@@ -22,6 +24,7 @@ def configure(
     address: str | None = _UNCHANGED,
     storage_options: Mapping[str, Any] | None = _UNCHANGED,
     progress: bool | None = _UNCHANGED,
+    allow_pickle: bool | None = _UNCHANGED,
 ) -> None:
     """Changes the given settings for the steps that run from now on. None restores a default.
 
@@ -31,6 +34,8 @@ def configure(
         address: A Ray cluster to join. Default: `RAY_ADDRESS`.
         storage_options: For the cache's filesystem, and for sources that are given none of their own.
         progress: Whether to write progress to stderr. Default: yes, unless `ONCEMAP_PROGRESS` is 0.
+        allow_pickle: Whether values of other types may be stored, and read, as pickles. Whoever can write to the
+            cache can then run code on its readers. Default: no.
     """
     if executor not in (_UNCHANGED, None):
         _executor_name(executor, "executor")
@@ -40,6 +45,7 @@ def configure(
         "address": address,
         "storage_options": storage_options,
         "progress": progress,
+        "allow_pickle": allow_pickle,
     }
     _configured.update({name: value for name, value in given.items() if value is not _UNCHANGED})
 
@@ -53,9 +59,13 @@ class Settings:
     address: str | None
     progress: bool
     storage_options: Mapping[str, Any] = field(repr=False)
+    allow_pickle: bool = False
+    is_nested: bool = False  # A function that is being mapped makes a dataset. The outer step does the caching.
 
     @classmethod
     def current(cls, cache: PathLike | None = None) -> "Settings":
+        if nested := _nested.get():
+            return nested
         options = _configured.get("storage_options") or {}
         place = cache or _configured.get("cache") or os.environ.get("ONCEMAP_CACHE") or user_cache_folder()
         executor = _configured.get("executor") or os.environ.get("ONCEMAP_EXECUTOR") or "auto"
@@ -66,7 +76,24 @@ class Settings:
             _configured.get("address"),
             os.environ.get("ONCEMAP_PROGRESS") != "0" if progress is None else progress,
             options,
+            allows_pickle(),
         )
+
+    @contextmanager
+    def inside_a_function(self) -> Iterator[None]:
+        token = _nested.set(replace(self, executor="inline", progress=False, is_nested=True))
+        try:
+            yield
+        finally:
+            _nested.reset(token)
+
+
+_nested: ContextVar[Settings | None] = ContextVar("nested_settings", default=None)
+
+
+def allows_pickle() -> bool:
+    nested = _nested.get()
+    return nested.allow_pickle if nested else bool(_configured.get("allow_pickle"))
 
 
 def _executor_name(name: object, setting: str) -> ExecutorName:

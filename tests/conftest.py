@@ -34,7 +34,7 @@ def private_settings(tmp_path, monkeypatch):
     monkeypatch.setenv("ONCEMAP_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("ONCEMAP_EXECUTOR", "inline")
     yield
-    oncemap.configure(cache=None, executor=None, address=None, storage_options=None, progress=None)
+    oncemap.configure(cache=None, executor=None, address=None, storage_options=None, progress=None, allow_pickle=None)
 
 
 @pytest.fixture

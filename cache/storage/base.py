@@ -2,7 +2,7 @@
 
 import re
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import IO, Any, Protocol
 
 from msgspec import Struct
 
@@ -64,6 +64,9 @@ class Storage(Protocol):
 
     def write(self, url: str, data: Any) -> None:
         """Publishes a buffer: readers see the old file or the new one, never a part."""
+
+    def create(self, url: str) -> AbstractContextManager[IO[bytes]]:
+        """Like `write`, bit by bit. The file is published when the block ends without an error."""
 
     def exists(self, url: str) -> bool: ...
 

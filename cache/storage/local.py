@@ -6,7 +6,7 @@ import stat
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
 
@@ -38,6 +38,11 @@ class LocalStorage:
             return None
 
     def write(self, url: str, data: Any) -> None:
+        with self.create(url) as file:
+            file.write(data)
+
+    @contextmanager
+    def create(self, url: str) -> Iterator[IO[bytes]]:
         folder, name = os.path.split(url)
         # Process ids repeat across the machines that share a mount.
         draft = f"{folder}/.{name}.{os.urandom(8).hex()}.tmp"
@@ -45,7 +50,7 @@ class LocalStorage:
             os.makedirs(folder, exist_ok=True)
         try:
             with open(draft, "wb") as file:
-                file.write(data)
+                yield file
             os.replace(draft, url)
         except BaseException:
             self.remove(draft)

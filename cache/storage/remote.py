@@ -1,10 +1,10 @@
 """Buckets, and anything else that fsspec can reach."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from glob import has_magic
-from typing import Any
+from typing import IO, Any
 
 from oncemap.cache.storage.base import UNVERSIONED, FileVersion, SourceChangedError, StorageError, public_url
 
@@ -64,10 +64,22 @@ class RemoteStorage:
         return None
 
     def write(self, url: str, data: Any) -> None:
-        filesystem, path = self._resolve(url)
+        self._publish(url, lambda filesystem, path: filesystem.pipe_file(path, bytes(data)))
+
+    @contextmanager
+    def create(self, url: str) -> Iterator[IO[bytes]]:
+        from tempfile import NamedTemporaryFile
+
+        # fsspec's own files publish what they have so far when an error closes them.
+        with NamedTemporaryFile() as draft:
+            yield draft.file
+            draft.flush()
+            self._publish(url, lambda filesystem, path: filesystem.put_file(draft.name, path))
+
+    def _publish(self, url: str, upload: Callable[[Any, str], object]) -> None:
         try:
             with _explained("write", url):
-                filesystem.pipe_file(path, bytes(data))
+                upload(*self._resolve(url))
         except FileNotFoundError as error:
             raise StorageError(public_url(f"Cannot write {url}: {error}")) from None
 

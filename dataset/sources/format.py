@@ -1,6 +1,6 @@
 """What a file format has to offer."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Protocol
 
 import pyarrow as pa
@@ -9,7 +9,7 @@ from msgspec import Struct
 from oncemap.blocks import Block
 from oncemap.cache.storage import FileVersion, Storage
 from oncemap.cache.store import Cache
-from oncemap.refs import Object
+from oncemap.refs import Object, Ref, Stored
 from oncemap.values.narrow import Extent
 
 
@@ -46,6 +46,19 @@ class Parsed(Struct, frozen=True, array_like=True):
     columns: dict[str, tuple[Object, Extent]]
     line_of_row: Object | None  # unless each line is a row
 
+    def objects(self) -> Iterator[Object]:
+        yield from (stored for stored, _ in self.columns.values())
+        if self.line_of_row is not None:
+            yield self.line_of_row
+
+    def found(self, origin: Ref) -> "Found":
+        columns = {name: Stored(stored) for name, (stored, _) in self.columns.items()}
+        return Found(
+            pa.schema([(name, ref.object.type) for name, ref in columns.items()]),
+            Block(self.num_rows, columns, origin),
+            frozenset(name for name, (_, extent) in self.columns.items() if extent.has_huge_integers),
+        )
+
 
 class RowGroups(Struct, frozen=True, array_like=True):
     """One block of a Parquet file, in place."""
@@ -64,10 +77,7 @@ class Scan(Struct, frozen=True, omit_defaults=True):
     row_groups: tuple[RowGroups, ...] = ()
 
     def objects(self) -> Iterator[Object]:
-        for block in self.parsed:
-            yield from (stored for stored, _ in block.columns.values())
-            if block.line_of_row is not None:
-                yield block.line_of_row
+        return (stored for block in self.parsed for stored in block.objects())
 
 
 class Found(NamedTuple):
@@ -94,7 +104,7 @@ class Format(Protocol):
     def scan(self, portion: Portion, cache: Cache) -> tuple[Scan, bool]:
         """On a worker. Also says whether the scan of equal bytes was reused."""
 
-    def blocks(self, source: Source, scans: Sequence[Scan]) -> Iterator[Found]:
+    def blocks(self, source: Source, scans: Iterable[Scan]) -> Iterator[Found]:
         """On the driver, from the scans of the file's portions."""
 
 

@@ -1,7 +1,7 @@
 """JSON Lines, parsed once into cache objects. Each value stays as it was written."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -9,7 +9,6 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from oncemap.blocks import Block
 from oncemap.cache.digest import digest_bytes, digest_stream, key_of
 from oncemap.cache.storage import public_url
 from oncemap.cache.store import Cache
@@ -19,11 +18,10 @@ from oncemap.refs import Stored
 from oncemap.sources import lines
 from oncemap.sources.format import Found, MalformedFileError, Parsed, Portion, Scan, Source, is_intact
 from oncemap.sources.lines import LineError
-from oncemap.sources.memory import rows_to_columns
+from oncemap.sources.memory import rows_to_columns, store_block
 from oncemap.values.buffers import from_numpy
-from oncemap.values.convert import join
-from oncemap.values.encode import UnstorableError, to_array
-from oncemap.values.narrow import Extent
+from oncemap.values.encode import to_array
+from oncemap.values.packing import UnstorableError
 
 # Python values of this much text fit the processor's cache, and keep the garbage collector's rounds short.
 _RUN_BYTES = 256 << 10
@@ -55,17 +53,12 @@ class JsonLines:
         cache.put_record("blocks", key, scan)
         return scan, False
 
-    def blocks(self, source: Source, scans: Sequence[Scan]) -> Iterator[Found]:
+    def blocks(self, source: Source, scans: Iterable[Scan]) -> Iterator[Found]:
         url, line = public_url(source.file.url), 1
         for parsed in (parsed for scan in scans for parsed in scan.parsed):
             if parsed.num_rows:
                 gaps = Stored(parsed.line_of_row) if parsed.line_of_row else None
-                columns = {name: Stored(stored) for name, (stored, _) in parsed.columns.items()}
-                yield Found(
-                    pa.schema([(name, ref.object.type) for name, ref in columns.items()]),
-                    Block(parsed.num_rows, columns, Positions(url, "line", line, parsed.num_rows, gaps)),
-                    frozenset(name for name, (_, extent) in parsed.columns.items() if extent.has_huge_integers),
-                )
+                yield parsed.found(Positions(url, "line", line, parsed.num_rows, gaps))
             line += parsed.num_lines
 
 
@@ -93,14 +86,10 @@ def _parse_block(text: bytes, cache: Cache) -> Parsed:
         runs.append((len(rows), _to_arrays(rows, run, num_lines)))
         blank_lines += blank
         start, num_lines = stop, num_lines + len(run)
-    columns = {}
-    for name in dict.fromkeys(name for _, arrays in runs for name in arrays):
-        array = join([arrays[name] if name in arrays else pa.nulls(count) for count, arrays in runs])
-        columns[name] = (store(array, cache), Extent.of(array))
     num_rows = num_lines - len(blank_lines)
     has_gaps = bool(blank_lines) and blank_lines[0] < num_rows
     line_of_row = store(from_numpy(np.delete(np.arange(num_lines), blank_lines)), cache) if has_gaps else None
-    return Parsed(num_rows, num_lines, columns, line_of_row)
+    return Parsed(num_rows, num_lines, store_block(runs, cache).columns, line_of_row)
 
 
 def _parse_lines(run: list[bytes], first_line: int) -> tuple[list[dict[str, Any]], list[int]]:

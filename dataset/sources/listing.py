@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from oncemap.cache.storage import locate, public_url
+from oncemap.cache.watch import note_listing
 from oncemap.sources.format import Source
 from oncemap.sources.lines import compression_of
 
@@ -23,6 +24,7 @@ def list_sources(patterns: Sequence[str], extensions: Sequence[str], options: Ma
     sources = []
     for pattern in patterns:
         storage, url = locate(pattern, options)
+        note_listing(public_url(url))
         files = storage.find(url)
         if any(file.url != url for file in files):
             is_folder = files[0].url.startswith(f"{url}/")

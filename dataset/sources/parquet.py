@@ -1,7 +1,7 @@
 """Parquet, read in place: only the footer at first, and later only the columns that are needed."""
 
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -99,7 +99,7 @@ class Parquet:
             groups = _group(parquet.metadata, [owners[path[0]] for path in parquet.reader.column_paths], len(schema))
         return Scan(packed_schema=schema.serialize().to_pybytes(), row_groups=tuple(groups)), False
 
-    def blocks(self, source: Source, scans: Sequence[Scan]) -> Iterator[Found]:
+    def blocks(self, source: Source, scans: Iterable[Scan]) -> Iterator[Found]:
         (scan,) = scans
         schema = unpack_schema(scan.packed_schema)
         identity, url = source.file.identity, public_url(source.file.url)

@@ -2,30 +2,52 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import pyarrow as pa
 
-from oncemap.blocks import Block, join_blocks
+from oncemap.blocks import Block, BlockList, join_blocks
+from oncemap.elements import as_columns
 from oncemap.origin import Derived
 from oncemap.refs import Filtered, Nulls, Overlay, Ref, Stored, Widened, concat
 from oncemap.steps.change import Edit, unstorable
-from oncemap.values.features import ClassLabel, List, feature_of
+from oncemap.values.features import ArrayND, ClassLabel, List, feature_of
 from oncemap.values.narrow import Extent, narrowed
 from oncemap.values.types import MixedTypesError, holds_json, public_type, unify_all, unpack_type
 
 Edits = Sequence[Sequence[Edit]]  # for each block, those of its pieces
 
 
-def assemble_filter(blocks: Sequence[Block], edits: Edits) -> list[Block]:
-    result = []
-    for block, pieces in zip(blocks, edits, strict=True):
-        kept = sum(edit.rows_out for edit in pieces)
-        if kept == block.num_rows:
-            result.append(block)
-        elif kept:
-            mask = concat([_mask_of(edit) for edit in pieces])
-            result.append(block.with_each(kept, lambda ref, mask=mask, kept=kept: Filtered(ref, mask, kept)))  # type: ignore[misc]
-    return result
+class Assembly(Protocol):
+    def check(self, schema: pa.Schema, edit: Edit) -> None:
+        """Raises as soon as it is plain that an edit cannot be used."""
+
+    def assemble(self, source: BlockList, edits: Edits) -> BlockList: ...
+
+
+class FilterAssembly:
+    def check(self, schema: pa.Schema, edit: Edit) -> None:
+        pass
+
+    def assemble(self, source: BlockList, edits: Edits) -> BlockList:
+        blocks = []
+        for block, pieces in zip(source.blocks, edits, strict=True):
+            if kept := sum(edit.rows_out for edit in pieces):
+                blocks.append(filtered(block, concat([_mask_of(edit) for edit in pieces]), kept))
+        return source.with_blocks(blocks)
+
+
+def filtered(block: Block, mask: Ref, kept: int) -> Block:
+    return block if kept == block.num_rows else block.with_each(kept, lambda ref: Filtered(ref, mask, kept))
+
+
+class ElementAssembly(FilterAssembly):
+    """Each result replaces its element."""
+
+    def assemble(self, source: BlockList, edits: Edits) -> BlockList:
+        content = MapAssembly(try_original_type=False).assemble(source, edits)
+        has_none = any(new.extent.has_nulls for pieces in edits for edit in pieces for new in edit.written.values())
+        return content if has_none else as_columns(content)
 
 
 class _AllTrue(Nulls):
@@ -58,10 +80,11 @@ class MapAssembly:
                     "Return them too, or list them in remove_columns."
                 )
 
-    def assemble(self, schema: pa.Schema, blocks: Sequence[Block], edits: Edits) -> tuple[pa.Schema, list[Block]]:
+    def assemble(self, source: BlockList, edits: Edits) -> BlockList:
+        schema, blocks = source.schema, source.blocks
         flat = [edit for pieces in edits for edit in pieces]
         if flat and not any(edit.is_update for edit in flat):
-            return schema, list(blocks)
+            return source
         for edit in flat:
             self.check(schema, edit)
         fields = [self._field(name, schema, flat) for name in self._names(schema, flat)]
@@ -72,7 +95,7 @@ class MapAssembly:
         for block, pieces in zip(blocks, edits, strict=True):
             if made := self._block(block, pieces, [field.name for field in fields], retyped):
                 result.append(made)
-        return pa.schema(fields), result
+        return source.with_blocks(result, pa.schema(fields))
 
     def _names(self, schema: pa.Schema, edits: Sequence[Edit]) -> list[str]:
         made = dict.fromkeys(name for edit in edits for name in edit.written)
@@ -168,6 +191,8 @@ def _field_named(schema: pa.Schema, name: str) -> pa.Field | None:
 def _admits(feature: object, extent: Extent) -> bool:
     if isinstance(feature, ClassLabel):
         return extent.low >= -1 and extent.high < feature.num_classes
+    if isinstance(feature, ArrayND):
+        return False  # The new arrays may have another shape.
     if isinstance(feature, dict):
         return all(_admits(member, extent) for member in feature.values())
     return _admits(feature.feature, extent) if isinstance(feature, List) else True

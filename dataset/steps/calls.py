@@ -2,16 +2,18 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import repeat
 from operator import length_hint, truth
 from typing import Any, Literal, NamedTuple
 
 import pyarrow as pa
 
-from oncemap.rows import as_dicts
+from oncemap.elements import ELEMENT
+from oncemap.formats import Format
 from oncemap.steps.change import Change
 from oncemap.steps.outputs import BadOutputError, Inputs, batch_change, rows_change
+from oncemap.values.convert import as_dicts
 from oncemap.values.encode import is_column
 
 
@@ -28,6 +30,16 @@ class Context(NamedTuple):
     before_call: Callable[[int], None] | None  # takes the index of the row
 
 
+class Transformed:
+    """A function on a dataset that has a transform, which is the user's code too."""
+
+    def __init__(self, function: Any, transform: Any) -> None:
+        self.function, self.transform = function, transform
+
+    def __call__(self, batch: Any) -> Any:
+        return self.function(self.transform(batch))
+
+
 @dataclass(frozen=True)
 class Calling:
     """How a map or a filter calls its function."""
@@ -40,9 +52,14 @@ class Calling:
     is_async: bool
     changes_row: bool  # or returns it
     reuses_output: bool  # The function may return an object that its next call changes.
+    format: Format | None = None
 
     def apply(self, function: Any, arrays: Mapping[str, pa.ChunkedArray], count: int, context: Context) -> Applied:
         """With a batch size, the rows are one batch."""
+        if ELEMENT in arrays:
+            return Applied(None, TypeError("These options of map and filter need elements that are dicts."))
+        if self.format is not None:
+            return self._apply_formatted(function, self.format, arrays, count, context)
         if self.batch_size is None:
             return self._apply_to_rows(function, Inputs(arrays, count), context)
         return self._apply_to_batch(function, Inputs(arrays, count), context)
@@ -61,12 +78,15 @@ class Calling:
         else:
             rows = as_dicts(inputs.values, inputs.num_rows)
             outputs, error = self._call_each(function, [rows, *extras], indices, context)
+        return self._rows_applied(inputs, rows, outputs, error)
+
+    def _rows_applied(self, inputs: Inputs, rows: Any, outputs: list[Any], error: BaseException | None) -> Applied:
         while outputs:
             if len(outputs) < inputs.num_rows:
                 inputs.keep_first(len(outputs))
             try:
                 if self.kind == "filter":
-                    return Applied(_filter_change(outputs), error)
+                    return Applied(filter_change(outputs), error)
                 return Applied(rows_change(inputs, rows and rows[: len(outputs)], outputs, self.changes_row), error)
             except BadOutputError as bad:
                 outputs, error = outputs[: bad.position], bad.error
@@ -80,48 +100,82 @@ class Calling:
     def _apply_to_batch(self, function: Any, inputs: Inputs, context: Context) -> Applied:
         # Copies, to see afterwards whether the function changed them.
         batch = {name: values.copy() for name, values in inputs.values.items()}
-        arguments: list[Any] = [batch] if self.input_columns is None else [batch[n] for n in self.input_columns]
+        if self.kind == "map":
+            inputs.note_state()
+        return self._call_on_batch(function, inputs, batch, context, self.input_columns is None)
+
+    def _call_on_batch(self, function: Any, inputs: Inputs, batch: Any, context: Context, sees_edits: bool) -> Applied:
+        arguments = [batch] if self.input_columns is None else [batch[name] for name in self.input_columns]
         if self.with_indices:
             arguments.append(list(range(context.first_index, context.first_index + inputs.num_rows)))
         arguments += [context.rank] * self.with_rank
-        if self.kind == "map":
-            inputs.note_state()
         outputs, error = self._call_each(function, [[item] for item in arguments], [context.first_index], context)
         if not outputs:
             return Applied(None, error)
         try:
             if self.kind == "filter":
-                return Applied(_filter_change(_batch_mask(outputs[0], inputs.num_rows)))
-            return Applied(batch_change(inputs, batch if self.input_columns is None else None, outputs[0]))
+                return Applied(filter_change(_batch_mask(outputs[0], inputs.num_rows)))
+            return Applied(batch_change(inputs, batch if sees_edits else None, outputs[0]))
         except BadOutputError as bad:
             return Applied(None, bad.error)
+
+    def _apply_formatted(
+        self, function: Any, format: Format, arrays: Mapping[str, pa.ChunkedArray], count: int, context: Context
+    ) -> Applied:
+        """As in `datasets`, only what the function returns counts, not what it does to its argument."""
+        if isinstance(function, Transformed):
+            function, format = function.function, replace(format, transform=function.transform)
+        if self.input_columns is not None:
+            format = replace(format, columns=None)
+        nothing = Inputs({}, count)
+        if self.batch_size is not None:
+            batch = format.batch(arrays)
+            return self._call_on_batch(function, nothing, batch, context, False)
+        rows, indices = format.rows(arrays, count), range(context.first_index, context.first_index + count)
+        given: list[Iterable[Any]] = [rows]
+        if self.input_columns is not None:
+            given = [[row[name] for row in rows] for name in self.input_columns]
+        given += [indices] * self.with_indices + [repeat(context.rank, count)] * self.with_rank
+        outputs, error = self._call_each(function, given, indices, context)
+        return self._rows_applied(nothing, None, outputs, error)
 
     def _call_each(
         self, function: Any, arguments: list[Iterable[Any]], indices: Sequence[int], context: Context
     ) -> tuple[list[Any], BaseException | None]:
-        outputs: list[Any] = []
-        try:
-            if self.is_async:
+        return call_each(function, arguments, indices, context, self.is_async, self.reuses_output)
+
+
+def call_each(
+    function: Any,
+    arguments: list[Iterable[Any]],
+    indices: Sequence[int],
+    context: Context,
+    is_async: bool,
+    reuses_output: bool,
+) -> tuple[list[Any], BaseException | None]:
+    outputs: list[Any] = []
+    try:
+        if is_async:
+            if context.before_call is not None:
+                context.before_call(indices[0])
+            _await_each(function, zip(*arguments, strict=True), outputs)
+        elif context.before_call is not None or reuses_output:
+            for index, *given in zip(indices, *arguments, strict=True):
                 if context.before_call is not None:
-                    context.before_call(indices[0])
-                _await_each(function, zip(*arguments, strict=True), outputs)
-            elif context.before_call is not None or self.reuses_output:
-                for index, *given in zip(indices, *arguments, strict=True):
-                    if context.before_call is not None:
-                        context.before_call(index)
-                    output = function(*given)
-                    is_row = bool(given) and output is given[0]
-                    outputs.append(copy.deepcopy(output) if self.reuses_output and not is_row else output)
-            elif len(arguments) == 1:
-                # Not `map`, which would take a StopIteration from the function for the end of the rows.
-                for argument in arguments[0]:
-                    outputs.append(function(argument))
-            else:
-                for each in zip(*arguments, strict=True):
-                    outputs.append(function(*each))
-        except BaseException as error:
-            return outputs, error
-        return outputs, None
+                    context.before_call(index)
+                output = function(*given)
+                is_row = bool(given) and output is given[0]
+                outputs.append(copy.deepcopy(output) if reuses_output and not is_row else output)
+        elif len(arguments) == 1:
+            # Not `map`, which would take a StopIteration from the function for the end of the rows.
+            for argument in arguments[0]:
+                outputs.append(function(argument))
+        else:
+            for each in zip(*arguments, strict=True):
+                outputs.append(function(*each))
+    except BaseException as error:
+        return outputs, error
+    return outputs, None
 
 
 def _call_with_one_column(function: Any, name: str, values: list[Any]) -> tuple[list[Any], BaseException | None]:
@@ -149,10 +203,11 @@ def _batch_mask(output: Any, count: int) -> list[Any]:
         found = f"{len(output)} values" if is_column(output) else f"a {type(output).__name__}"
         message = f"A batched filter must return one truth value for each of its {count} rows, but returned {found}."
         raise BadOutputError(ValueError(message) if is_column(output) else TypeError(message))
-    return list(output.to_pylist() if hasattr(output, "to_pylist") else output)
+    as_list = getattr(output, "to_pylist", None) or getattr(output, "tolist", None)
+    return list(as_list() if as_list else output)
 
 
-def _filter_change(outputs: list[Any]) -> Change:
+def filter_change(outputs: list[Any]) -> Change:
     remaining = iter(outputs)
     try:
         mask = bytes(map(truth, remaining))

@@ -14,7 +14,6 @@ from oncemap.refs import Object
 from oncemap.values.buffers import from_numpy
 from oncemap.values.convert import join
 from oncemap.values.narrow import Extent, narrow_by_name
-from oncemap.values.types import MixedTypesError
 
 
 class NewColumn(NamedTuple):
@@ -99,10 +98,7 @@ def _store_column(name: str, changes: Sequence[Change], cache: Cache | None) -> 
         change.columns.get(name) or NewColumn(pa.nulls(change.rows_out), False, present=[False] * change.rows_out)
         for change in changes
     ]
-    try:
-        values = join([narrow_by_name(name, part.values) for part in parts])
-    except MixedTypesError as error:
-        raise unstorable(name, error) from None
+    values = join([narrow_by_name(name, part.values) for part in parts])
     present = None
     if any(part.present for part in parts):
         present = _store_flags([part.present or [True] * len(part.values) for part in parts], cache)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from glob import has_magic
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -51,6 +51,7 @@ class StudiedFunction:
         self.parts = dict(own.parts) if version is None else {"version": Part(key_of(version))}
         self.found = own
         self._extras: list[Any] = []
+        self._frozen: tuple[ShippedFunction, list[type]] | None = None
         identities = [self.fingerprint]
         for name in sorted(keywords):
             identities.append(self._include(keywords[name], f"fn_kwargs[{name!r}]", name))
@@ -70,13 +71,6 @@ class StudiedFunction:
         self.key = key_of(identities, random_states)
         self.state = find_hidden_state(own)
 
-    @classmethod
-    def none(cls, name: str, settings: Settings) -> "StudiedFunction":
-        """For a step that runs no code of the user's."""
-        studied = cls(bool, {}, "built in", None, settings)
-        studied.name = name
-        return studied
-
     def _include(self, value: Any, label: str, shown_as: str | None = None) -> str:
         other = examine(value, label)
         self.found.absorb(other)
@@ -90,10 +84,20 @@ class StudiedFunction:
         names = self.found.library_names
         return bool(randomness.generators_used(names)) or randomness.uses_fresh_entropy(names)
 
+    @property
+    def is_frozen(self) -> bool:
+        return self._frozen is not None
+
+    def freeze(self, guards_state: bool) -> None:
+        """Keeps the snapshot, for a step that runs later."""
+        self._frozen = self.ship(guards_state)
+
     def ship(self, guards_state: bool) -> tuple["ShippedFunction", list[type]]:
         """The frozen copy, and the user's classes that it has copies of."""
         from oncemap.cache.snapshot import take_snapshot
 
+        if self._frozen is not None:
+            return replace(self._frozen[0], guards_state=guards_state), self._frozen[1]
         found = self.found
         last_names = {word for name in found.library_names for word in name.split(".")}
         paths = [path for path in found.paths if 0 < len(path) < _MAX_PATH_LENGTH and "\0" not in path]
@@ -103,11 +107,13 @@ class StudiedFunction:
             self.state.memoising,
             sorted(paths),
             not _LOOKING_AROUND.isdisjoint(found.words | last_names),
-            found.mutables if guards_state else [],
+            found.mutables,
             self.state.changed,
         )
         payload, classes = take_snapshot(cargo, self.name, self.callable)
-        return ShippedFunction(payload, found.libraries, randomness.generators_used(found.library_names)), classes
+        return ShippedFunction(
+            payload, found.libraries, randomness.generators_used(found.library_names), guards_state
+        ), classes
 
 
 class _Cargo(NamedTuple):
@@ -129,12 +135,19 @@ class LoadedFunction(NamedTuple):
 class UnseenStateError(Exception):
     """The function changed these captured objects, in a way that its code did not show."""
 
+    def __str__(self) -> str:
+        return (
+            f"The function changes {', '.join(self.args)} as it runs. Pass stateful=True if later rows depend on "
+            "that, and stateful=False if they do not."
+        )
+
 
 @dataclass(frozen=True)
 class ShippedFunction:
     payload: bytes
     libraries: Mapping[str, str]
     generators: tuple[str, ...]
+    guards_state: bool
 
     def load(self) -> LoadedFunction:
         from oncemap.cache.snapshot import load_snapshot
@@ -145,7 +158,9 @@ class ShippedFunction:
         watcher = sandbox.watcher
         watcher.memoising, watcher.named_files = frozenset(cargo.memoising), cargo.named_files
         watcher.looks_around = cargo.looks_around
-        return LoadedFunction(cargo.function, sandbox, Tripwire(cargo.mutables, cargo.expected_changes))
+        return LoadedFunction(
+            cargo.function, sandbox, Tripwire(cargo.mutables * self.guards_state, cargo.expected_changes)
+        )
 
     def _check_libraries(self) -> None:
         for module, expected in self.libraries.items():

@@ -10,8 +10,9 @@ import pyarrow as pa
 
 from oncemap.steps.change import Change, NewColumn, unstorable
 from oncemap.values.convert import conform, join, to_values
-from oncemap.values.encode import UnstorableError, is_column, to_array
-from oncemap.values.types import MixedTypesError, is_mutable, public_type
+from oncemap.values.encode import is_column, to_array
+from oncemap.values.packing import UnstorableError
+from oncemap.values.types import is_mutable, public_type
 
 _ABSENT: Any = object()
 _NOTHING: Mapping[str, Any] = {}
@@ -161,21 +162,21 @@ def _new_column(name: str, values: Any, is_returned: bool, inputs: Inputs, is_ba
                 raise
             present = [value is not _ABSENT for value in values]
             array = to_array(values := [None if value is _ABSENT else value for value in values])
-    except (UnstorableError, MixedTypesError) as error:
-        raise BadOutputError(unstorable(name, error), 0 if is_batch else _first_unstorable(values)) from None
+    except UnstorableError as error:
+        raise BadOutputError(unstorable(name, error), 0 if is_batch else first_unstorable(values)) from None
     if is_batch and not isinstance(values, list):
         array = conform(array, public_type(array.type))
     return NewColumn(array, is_returned, present=present)
 
 
-def _first_unstorable(values: list[Any]) -> int:
+def first_unstorable(values: list[Any], exact: bool = False) -> int:
     low, high = 0, len(values) - 1
     while low < high:
         middle = (low + high) // 2
         try:
-            to_array(values[: middle + 1])
+            to_array(values[: middle + 1], exact)
             low = middle + 1
-        except (UnstorableError, MixedTypesError):
+        except UnstorableError:
             high = middle
     return low
 

@@ -3,35 +3,34 @@
 import reprlib
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import pyarrow as pa
 from msgspec import Struct
 
+from oncemap.blocks import BlockList
 from oncemap.cache.digest import key_of
 from oncemap.cache.inputs import Entry, Input
 from oncemap.cache.store import Cache
 from oncemap.cluster.failure import Failure
 from oncemap.cluster.work import Turn
+from oncemap.elements import ELEMENT
 from oncemap.reader import Reader
 from oncemap.refs import Ref, Stored, digest_column
-from oncemap.steps.calls import Applied, Context
+from oncemap.settings import Settings
+from oncemap.steps.calls import Context
 from oncemap.steps.change import Change, Edit, to_edit
 from oncemap.steps.function import LoadedFunction, ShippedFunction, UnseenStateError
 from oncemap.steps.pace import Pace
 from oncemap.steps.randomness import seeding
+from oncemap.steps.step import Step
 from oncemap.values.convert import to_values
+from oncemap.values.packing import pickles_allowed
 from oncemap.values.types import pack_type
-
-
-class Transform(Protocol):
-    @property
-    def batch_size(self) -> int | None: ...
-
-    def apply(self, function: Any, arrays: Mapping[str, pa.ChunkedArray], count: int, context: Context) -> Applied: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +42,26 @@ class Piece:
     start: int
     stop: int
     columns: Mapping[str, Ref]  # these rows of the columns that the function reads
+    kinds: Mapping[str, pa.DataType]
+    caches: tuple[Cache, ...]
     block_key: str | None = None  # known once a worker has looked at the whole block
+
+    @classmethod
+    def of_each(cls, step: Step, source: BlockList, offset: int = 0) -> list["Piece"]:
+        kinds = {name: source.kinds[name] for name in step.columns_read(source)}
+        first = step.first_index + offset
+        return [
+            cls(
+                at,
+                first + source.offsets[at],
+                0,
+                block.num_rows,
+                {n: block.columns[n] for n in kinds},
+                kinds,
+                source.caches,
+            )
+            for at, block in enumerate(source.blocks)
+        ]
 
     @property
     def weight(self) -> int:
@@ -88,19 +106,18 @@ class FailedRows(NamedTuple):
 
 @dataclass(frozen=True)
 class StepJob:
-    key: str
-    transform: Transform
+    step: Step
     function: ShippedFunction
-    kinds: Mapping[str, pa.DataType]  # of the columns that the function reads
-    caches: tuple[Cache, ...]  # Results go to the first.
-    is_positional: bool
-    reads_records: bool
-    writes_records: bool
-    keeps_in_memory: bool
-    has_ranks: bool
+    settings: Settings
     waits_on_network: bool
-    max_run_rows: int
-    min_run_rows: int
+
+    @property
+    def reads_records(self) -> bool:
+        return self.step.options.reuse and not self.step.is_sequential
+
+    @property
+    def writes_records(self) -> bool:
+        return not (self.step.options.keep_in_memory or self.step.is_sequential)
 
     def start(self) -> "StepWorker":
         return StepWorker(self)
@@ -108,14 +125,14 @@ class StepJob:
 
 class StepWorker:
     def __init__(self, job: StepJob) -> None:
-        self._job, self._cache = job, job.caches[0]
-        if not job.keeps_in_memory:
+        self._job, self._step, self._key, self._cache = job, job.step, job.step.key, job.settings.cache
+        if not job.step.options.keep_in_memory:
             self._cache.check_shared()
         self.waits_on_network = job.waits_on_network
-        self._reader = Reader(job.caches)  # still holds the latest block, for further pieces of it
-        self._packed_kinds = {name: pack_type(kind) for name, kind in job.kinds.items()}
+        self._reader = Reader(())  # still holds the latest block, for further pieces of it
+        self._latest_key = ""
         self._loaded: LoadedFunction | None = None
-        self._run_rows = job.min_run_rows
+        self._run_rows = job.step.options.min_run_rows
         self._failed: FailedRows | None = None
 
     def describe(self, error: BaseException) -> Failure:
@@ -123,14 +140,14 @@ class StepWorker:
         return Failure.of(error, self._loaded.sandbox.classes if self._loaded else (), failed)
 
     def prepare(self, piece: Piece) -> Outcome | _Miss:
-        began, reader = time.perf_counter(), Reader(self._job.caches)
+        began, reader = time.perf_counter(), Reader((self._cache, *piece.caches))
         key = piece.block_key or self._block_key(piece, reader)
         entry = self._entry(key, piece.start, piece.stop)
         found = entry.recall(self._is_whole) if self._job.reads_records else None
         if found is None:
             if piece.block_key:
                 return _Miss(piece, key, entry, None, 0)
-            reader.columns(piece.columns, self._job.kinds)
+            reader.columns(piece.columns, piece.kinds)
             return _Miss(piece, key, entry, reader, time.perf_counter() - began)
         if isinstance(found.value, Split):
             return Outcome(key, None, list(pairwise(found.value.bounds)), [], True)
@@ -146,46 +163,54 @@ class StepWorker:
         return isinstance(record, Split) or all(self._cache.has_object(made.digest) for made in record.objects())
 
     def _block_key(self, piece: Piece, reader: Reader) -> str:
-        job = self._job
         digests = {
             name: ref.object.digest
             for name, ref in piece.columns.items()
-            if isinstance(ref, Stored) and ref.object.packed_type == self._packed_kinds[name]
+            if isinstance(ref, Stored) and ref.object.packed_type == pack_type(piece.kinds[name])
         }
         if unknown := {name: ref for name, ref in piece.columns.items() if name not in digests}:
-            digests |= zip(unknown, self._content_digests(unknown, reader), strict=True)
+            digests |= zip(unknown, self._content_digests(unknown, piece.kinds, reader), strict=True)
         columns = [(name, digests[name]) for name in piece.columns]
-        return key_of(job.key, columns, piece.stop, piece.offset if job.is_positional else None)
+        return key_of(self._key, columns, piece.stop, piece.offset if self._step.is_positional else None)
 
-    def _content_digests(self, refs: Mapping[str, Ref], reader: Reader) -> list[str]:
+    def _content_digests(self, refs: Mapping[str, Ref], kinds: Mapping[str, pa.DataType], reader: Reader) -> list[str]:
         """Digests of values, so that a copied or rewritten source is known. A record spares the next read."""
-        key = key_of([(ref.identity, self._packed_kinds[name]) for name, ref in refs.items()])
-        digests = self._cache.get_record("sources", key, list[str])
+        key = key_of([(ref.identity, pack_type(kinds[name])) for name, ref in refs.items()])
+        digests = self._cache.get_record("sources", key, list[str]) if self._job.reads_records else None
         if digests is None:
-            digests = list(map(digest_column, reader.columns(refs, self._job.kinds).values()))
+            digests = list(map(digest_column, reader.columns(refs, kinds).values()))
             if self._job.writes_records:
                 self._cache.put_record("sources", key, digests)
         return digests
 
     def _compute(self, miss: _Miss, turn: Turn) -> Callable[[], Outcome]:
-        job, piece, key = self._job, miss.piece, miss.key
+        job, options, piece, key = self._job, self._step.options, miss.piece, miss.key
         function, sandbox, tripwire = self._loaded = self._loaded or job.function.load()
-        began, self._reader = time.perf_counter(), miss.reader or self._reader
-        arrays = self._reader.columns(piece.columns, job.kinds)
+        if miss.reader is not None or key != self._latest_key:
+            self._reader, self._latest_key = miss.reader or Reader((self._cache, *piece.caches)), key
+        began = time.perf_counter()
+        arrays = self._reader.columns(piece.columns, piece.kinds)
         read_seconds = miss.read_seconds + time.perf_counter() - began
-        pace = Pace(piece.weight, read_seconds, turn, job.transform.batch_size or 1)
+        pace = Pace(piece.weight, read_seconds, turn, self._step.transform.batch_size or 1)
         changes: list[Change] = []
         error = None
-        with sandbox.watcher.watching(), seeding(job.function.generators, key) as seed:
+        with (
+            sandbox.watcher.watching(),
+            job.settings.inside_a_function(),
+            pickles_allowed(job.settings.allow_pickle, sandbox.classes),
+            seeding(job.function.generators, key) as seed,
+        ):
             while error is None and not pace.should_stop():
-                count = min(job.transform.batch_size or self._run_rows, piece.weight - pace.done)
+                count = min(self._step.transform.batch_size or self._run_rows, piece.weight - pace.done)
                 run = {name: array.slice(pace.done, count) for name, array in arrays.items()}
-                context = Context(piece.offset + piece.start + pace.done, turn.slot if job.has_ranks else None, seed)
-                change, error = job.transform.apply(function, run, count, context)
+                context = Context(
+                    piece.offset + piece.start + pace.done, turn.slot if (options.num_proc or 1) > 1 else None, seed
+                )
+                change, error = self._step.transform.apply(function, run, count, context)
                 if change is not None:
                     changes.append(change)
                     wanted = pace.advance(change.rows_in, change.nbytes)
-                    self._run_rows = max(job.min_run_rows, min(wanted, 8 * self._run_rows, job.max_run_rows))
+                    self._run_rows = max(options.min_run_rows, min(wanted, 8 * self._run_rows, options.max_run_rows))
                 if changed := tripwire.changed():
                     raise UnseenStateError(*changed)
         inputs = sandbox.watcher.take_inputs()
@@ -194,14 +219,16 @@ class StepWorker:
         if error is None:
             return finish
         finish()
-        count = min(job.transform.batch_size or 1, piece.weight - pace.done)
-        self._failed = FailedRows(bounds[0], bounds[0] + count, _show(arrays, pace.done, count))
+        count = min(self._step.transform.batch_size or 1, piece.weight - pace.done)
+        with suppress(PermissionError):
+            self._failed = FailedRows(bounds[0], bounds[0] + count, _show(arrays, pace.done, count))
         raise error
 
     def _store(self, miss: _Miss, changes: list[Change], bounds: list[int], inputs: list[Input]) -> Outcome:
         """`bounds` are those of the rows that are not done."""
         job, start = self._job, miss.piece.start
-        edit = to_edit(changes, None if job.keeps_in_memory else self._cache) if changes else None
+        with pickles_allowed(job.settings.allow_pickle):
+            edit = to_edit(changes, None if self._step.options.keep_in_memory else self._cache) if changes else None
         if edit is not None and job.writes_records:
             if len(bounds) > 1:
                 self._entry(miss.key, start, bounds[0]).remember(edit, inputs)
@@ -215,4 +242,5 @@ def _show(arrays: Mapping[str, pa.ChunkedArray], start: int, count: int) -> str:
     shortener = reprlib.Repr()
     shortener.maxstring, shortener.maxdict, shortener.maxlist = 80, 8, 3
     values = {name: to_values(array.slice(start, min(count, 4))) for name, array in arrays.items()}
-    return shortener.repr(values if count > 1 else {name: found[0] for name, found in values.items()})
+    shown = values if count > 1 else {name: found[0] for name, found in values.items()}
+    return shortener.repr(shown.get(ELEMENT, shown))

@@ -6,8 +6,8 @@ import pyarrow as pa
 
 from oncemap.values.convert import conform, null_mask, rebuild_list, to_values
 from oncemap.values.encode import to_array
-from oncemap.values.features import ClassLabel, List, arrow_type
-from oncemap.values.types import is_json, is_list, is_struct, is_text, public_type
+from oncemap.values.features import ArrayND, ClassLabel, List, Value, arrow_type
+from oncemap.values.types import NUMBERS, is_json, is_list, is_struct, is_text, mark_of, public_type
 
 
 def cast(array: pa.Array, feature: Any) -> pa.Array:
@@ -15,11 +15,16 @@ def cast(array: pa.Array, feature: Any) -> pa.Array:
     target = arrow_type(feature)
     if is_json(target) or array.null_count == len(array):
         return conform(array, target) if is_json(target) else pa.nulls(len(array), target)
-    if is_json(array.type):
+    if is_json(array.type) or (mark_of(array.type) and array.type not in (NUMBERS, target)):
         return _cast_mixed(to_values(array), feature)
     array = conform(array, public_type(array.type))
     if isinstance(feature, ClassLabel):
         return _cast_labels(array, feature)
+    if isinstance(feature, ArrayND):
+        sized: Any = Value(feature.dtype)
+        for length in reversed(feature.shape):
+            sized = List(sized, -1 if length is None else length)
+        return cast(array, sized).cast(target)
     if isinstance(feature, List) and is_list(array.type):
         return rebuild_list(array, target, lambda items, _: cast(items, feature.feature))
     if isinstance(feature, dict) and is_struct(array.type):
@@ -44,7 +49,7 @@ def _cast_mixed(values: list[Any], feature: Any) -> pa.Array:
         members = {name: to_array([(value or {}).get(name) for value in values]) for name in names}
         return _struct(members, feature, len(values), to_array([value is None for value in values]))
     arrays = [to_array([value]) for value in values]
-    if stubborn := next((array for array in arrays if is_json(array.type)), None):
+    if stubborn := next((array for array in arrays if is_json(array.type) or mark_of(array.type)), None):
         raise ValueError(f"{to_values(stubborn)[0]!r:.60} cannot become {arrow_type(feature)}")
     return pa.concat_arrays([cast(array, feature) for array in arrays])
 

@@ -1,35 +1,100 @@
 """Arrow arrays to Python values, and to wider Arrow types."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from oncemap.values.buffers import bytes_array, from_numpy, list_array, to_numpy, with_validity
-from oncemap.values.types import JSON, NUMBERS, is_json, is_list, is_struct, needs_decoding, unify_all
+from oncemap.values.buffers import Numbers, bytes_array, from_numpy, list_array, to_numpy, with_validity
+from oncemap.values.packing import numpy_to_tensor, pack, unpack
+from oncemap.values.types import (
+    JSON,
+    NUMBERS,
+    PACKED,
+    SCALAR,
+    TENSOR,
+    TUPLE,
+    WINDOW,
+    have_same_fields,
+    is_json,
+    is_list,
+    mark_of,
+    needs_decoding,
+    unify_all,
+)
+from oncemap.values.window import Window
 
 _encode_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
 
 
 def to_values(array: pa.Array | pa.ChunkedArray) -> list[Any]:
-    values: list[Any] = array.to_pylist()
     if not needs_decoding(array.type):
+        values: list[Any] = array.to_pylist()
         return values
-    return list(map(_decoder(array.type), values))
+    if isinstance(array, pa.ChunkedArray):
+        return [value for chunk in array.chunks for value in to_values(chunk)]
+    if array.null_count:
+        present = iter(to_values(array.drop_null()))
+        return [next(present) if is_valid else None for is_valid in array.is_valid().to_pylist()]
+    if is_json(array.type):
+        return list(map(json.loads, array.storage.to_pylist()))
+    if is_list(array.type):
+        items = to_values(array.flatten())
+        return [items[start:stop] for start, stop in pairwise(_bounds(array))]
+    mark, children = mark_of(array.type), array.flatten()
+    if mark.startswith(TENSOR):
+        return _tensors(children[0], children[1], mark.removeprefix(TENSOR))
+    if mark == SCALAR:
+        return list(to_numpy(children[0]))
+    members = list(map(to_values, children))
+    if array.type == NUMBERS:
+        return [real if whole is None else whole for whole, real in zip(*members, strict=True)]
+    if mark == TUPLE:
+        return list(zip(*members, strict=True))
+    if mark:
+        return list(map(Window if mark == WINDOW else unpack, members[0]))
+    return as_dicts(dict(zip(array.type.names, members, strict=True)), len(array))
 
 
-def _decoder(kind: pa.DataType) -> Callable[[Any], Any]:
-    if is_json(kind):
-        return lambda text: None if text is None else json.loads(text)
-    if kind == NUMBERS:
-        return lambda pair: pair and next((number for number in pair.values() if number is not None), None)
-    if is_list(kind):
-        decode_item = _decoder(kind.value_type)
-        return lambda items: items and list(map(decode_item, items))
-    decoders = {field.name: _decoder(field.type) for field in kind if needs_decoding(field.type)}
-    return lambda row: row and row | {name: decode(row[name]) for name, decode in decoders.items()}
+def as_dicts(columns: Mapping[str, list[Any]], num_rows: int) -> list[dict[str, Any]]:
+    """Columns to rows. Filling them a column at a time is twice as fast as `dict(zip(...))`."""
+    items = iter(columns.items())
+    name, values = next(items, ("", None))
+    if values is None:
+        return [{} for _ in range(num_rows)]
+    rows = [{name: value} for value in values]
+    for name, values in items:
+        for row, value in zip(rows, values, strict=True):
+            row[name] = value
+    return rows
+
+
+def list_lengths(array: pa.Array) -> Numbers:
+    """0 for a null."""
+    import pyarrow.compute as pc
+
+    return to_numpy(pc.coalesce(pc.list_value_length(array), from_numpy(np.zeros(len(array), np.int32))))
+
+
+def _bounds(array: pa.Array) -> list[int]:
+    return [0, *np.cumsum(list_lengths(array)).tolist()]
+
+
+def _tensors(items: pa.Array, shapes: pa.Array, torch_dtype: str) -> list[Any]:
+    # One copy for all, since the function may write to them.
+    flat = to_numpy(items.flatten()).copy()
+    bounds = pairwise(_bounds(items))
+    arrays = [flat[start:stop].reshape(shape) for (start, stop), shape in zip(bounds, shapes.to_pylist(), strict=True)]
+    return [numpy_to_tensor(array, torch_dtype.lstrip(":")) for array in arrays] if torch_dtype else arrays
+
+
+def packed_array(values: Sequence[Any]) -> pa.Array:
+    data = bytes_array(list(map(pack, values))).cast(pa.large_binary())
+    nulls = from_numpy(np.array([value is None for value in values], bool))
+    return pa.StructArray.from_arrays([data], fields=list(PACKED), mask=nulls)
 
 
 def json_array(values: Sequence[Any]) -> pa.Array:
@@ -51,11 +116,13 @@ def conform(array: pa.Array, target: pa.DataType) -> pa.Array:
         return conform(array.dictionary_decode(), target)
     if is_json(target):
         return json_array(to_values(array))
+    if target == PACKED:
+        return packed_array(to_values(array))
     if isinstance(kind, pa.BaseExtensionType):
         return conform(array.storage, target)
     if is_list(kind) and is_list(target):
         return rebuild_list(array, target, conform)
-    if is_struct(kind) and is_struct(target):
+    if have_same_fields(kind, target):
         members = dict(zip(kind.names, array.flatten(), strict=True))
         children = [conform(members[field.name], field.type) for field in target]
         return pa.StructArray.from_arrays(children, fields=list(target), mask=null_mask(array))
@@ -75,11 +142,7 @@ def null_mask(array: pa.Array) -> pa.Array | None:
 def rebuild_list(
     array: pa.Array, target: pa.DataType, convert: Callable[[pa.Array, pa.DataType], pa.Array]
 ) -> pa.Array:
-    import pyarrow.compute as pc
-
-    lengths = pc.coalesce(pc.list_value_length(array), from_numpy(np.zeros(len(array), np.int32)))
-    items = convert(array.flatten(), target.value_type)
-    return list_array(to_numpy(lengths), items, null_mask(array), target)
+    return list_array(list_lengths(array), convert(array.flatten(), target.value_type), null_mask(array), target)
 
 
 def _as_numbers(array: pa.Array) -> pa.Array:

@@ -2,8 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+import sys
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 
 import pyarrow as pa
@@ -106,6 +108,45 @@ class LargeList(List):
         return pa.large_list(arrow_type(self.feature))
 
 
+def Sequence(feature: Any, length: int = -1) -> Any:
+    """`List`, except that a sequence of a dict is a dict of lists."""
+    if isinstance(feature, Mapping):
+        return {name: List(member, length) for name, member in feature.items()}
+    return List(feature, length)
+
+
+@dataclass(frozen=True)
+class ArrayND:
+    """Arrays of one shape, of which the first size may be None. NumPy and torch formats keep the dtype."""
+
+    shape: tuple[int | None, ...]
+    dtype: str
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shape", tuple(self.shape))
+        if type(self).__name__ != f"Array{len(self.shape)}D":
+            raise ValueError(f"{type(self).__name__} cannot have the shape {self.shape}.")
+
+    @property
+    def pa_type(self) -> pa.DataType:
+        return reduce(lambda item, _: pa.list_(item), self.shape, Value(self.dtype).pa_type)
+
+
+class Array2D(ArrayND): ...
+
+
+class Array3D(ArrayND): ...
+
+
+class Array4D(ArrayND): ...
+
+
+class Array5D(ArrayND): ...
+
+
+_ARRAYS = {kind.__name__: kind for kind in (Array2D, Array3D, Array4D, Array5D)}
+
+
 @dataclass(frozen=True)
 class Other:
     """Any other feature or Arrow type. Values come as they are stored, and the description is written back."""
@@ -138,7 +179,7 @@ class Features(dict[str, Any]):
 def arrow_type(feature: Any) -> pa.DataType:
     if isinstance(feature, Mapping):
         return pa.struct([(name, arrow_type(member)) for name, member in feature.items()])
-    if isinstance(feature, Sequence) and len(feature) == 1 and not isinstance(feature, str):
+    if isinstance(feature, list | tuple) and len(feature) == 1:
         return pa.list_(arrow_type(feature[0]))
     if not hasattr(feature, "pa_type"):
         raise TypeError(f"{feature!r} is not a feature such as Value('int64'), List(...) or ClassLabel(...).")
@@ -170,6 +211,12 @@ def own_schema(schema: pa.Schema) -> pa.Schema:
     return pa.schema(columns)
 
 
+def field_from(name: str, feature: Any) -> pa.Field:
+    """Takes one of our features, or one of `datasets`."""
+    module = type(feature).__module__.partition(".")[0]
+    return schema_for((sys.modules[module].Features if module == "datasets" else Features)({name: feature})).field(0)
+
+
 def schema_for(features: Any) -> pa.Schema:
     """Takes our Features or those of `datasets`, a plain dict of ours, or an Arrow schema."""
     if isinstance(features, pa.Schema):
@@ -187,6 +234,8 @@ def _feature(kind: pa.DataType, description: Any) -> Any:
         return ClassLabel(names=description["names"]) if kind == pa.int64() else Value(str(kind))
     if is_json(kind):
         return Json()
+    if name in _ARRAYS and is_list(kind):
+        return _ARRAYS[name](description["shape"], description["dtype"])
     if name not in (None, "Value", "List", "LargeList", "Sequence", "ClassLabel", "Json"):
         return Other(kind, description)
     if is_list(kind):
@@ -214,6 +263,8 @@ def _describe(feature: Any) -> Any:
         return item and {"feature": item, **length, "_type": type(feature).__name__}
     if isinstance(feature, ClassLabel):
         return {"names": feature.names, "_type": "ClassLabel"}
+    if isinstance(feature, ArrayND):
+        return {"shape": list(feature.shape), "dtype": feature.dtype, "_type": type(feature).__name__}
     if isinstance(feature, Value):
         return {"dtype": feature.dtype, "_type": "Value"}
     return {"_type": "Json"} if isinstance(feature, Json) else getattr(feature, "description", None)

@@ -1,6 +1,6 @@
 """Arrow types: the narrowest one that holds the values of several."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, reduce
 
 import pyarrow as pa
@@ -10,11 +10,16 @@ JSON = pa.json_()
 # must then still be 1. Users see float64. It is no union, as Arrow aborts on those inside a struct with nulls.
 NUMBERS = pa.struct([("oncemap:int", pa.int64()), ("oncemap:float", pa.float64())])
 
+# What Arrow has no type for is a struct whose first field has one of these names.
+MARK = "oncemap:"
+TUPLE, WINDOW, SCALAR, TENSOR = (MARK + name for name in ("tuple", "window", "scalar", "tensor"))
+PACKED = pa.struct([(MARK + "packed", pa.large_binary())])  # anything else; see packing.py
+
 _MAX_DECIMAL_DIGITS = 76
 
 
 class MixedTypesError(TypeError):
-    """No column type holds these values unchanged."""
+    """Values differ in a way that was not allowed."""
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -22,7 +27,23 @@ def is_list(kind: pa.DataType) -> bool:
 
 
 def is_struct(kind: pa.DataType) -> bool:
-    return isinstance(kind, pa.StructType) and kind != NUMBERS
+    """Whether its values are dicts."""
+    return isinstance(kind, pa.StructType) and not mark_of(kind)
+
+
+def mark_of(kind: pa.DataType) -> str:
+    name = kind.field(0).name if isinstance(kind, pa.StructType) and kind.num_fields else ""
+    return name if name.startswith(MARK) else ""
+
+
+def tuple_type(members: Sequence[pa.DataType]) -> pa.DataType:
+    return pa.struct([(str(position) if position else TUPLE, kind) for position, kind in enumerate(members)])
+
+
+def have_same_fields(first: pa.DataType, second: pa.DataType) -> bool:
+    """Whether their values are dicts with the same keys, tuples of one length, or windows."""
+    both = isinstance(first, pa.StructType) and isinstance(second, pa.StructType)
+    return both and mark_of(first) in ("", TUPLE, WINDOW) and set(first.names) == set(second.names)
 
 
 def is_json(kind: pa.DataType) -> bool:
@@ -68,7 +89,7 @@ def holds_json(kind: pa.DataType) -> bool:
 @lru_cache(maxsize=1024)
 def needs_decoding(kind: pa.DataType) -> bool:
     """Whether Arrow's own Python values are not yet the ones that were stored."""
-    return any(is_json(leaf) or leaf == NUMBERS for leaf in leaves(kind))
+    return any(is_json(leaf) or mark_of(leaf) for leaf in leaves(kind))
 
 
 def is_mutable(kind: pa.DataType) -> bool:
@@ -108,13 +129,11 @@ def unify(first: pa.DataType, second: pa.DataType) -> pa.DataType:
             return list_like(first, item)
         is_large = pa.types.is_large_list(first) or pa.types.is_large_list(second)
         return pa.large_list(item) if is_large else pa.list_(item)
-    if is_struct(first) and is_struct(second) and set(first.names) == set(second.names):
+    if have_same_fields(first, second):
         return pa.struct([(field.name, unify(field.type, second[field.name].type)) for field in first])
     if (wider := _unify_leaves(first, second)) is not None:
         return wider
-    if all(map(_fits_json, leaves(first) + leaves(second))):
-        return JSON
-    raise MixedTypesError(f"it mixes {first} and {second}, and no type holds both unchanged")
+    return JSON if all(map(_fits_json, leaves(first) + leaves(second))) else PACKED
 
 
 def _unify_leaves(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
@@ -163,8 +182,10 @@ def _fits_json(kind: pa.DataType) -> bool:
     return is_number(kind) or is_text(kind) or is_json(kind) or kind in (pa.null(), pa.bool_())
 
 
+@lru_cache(maxsize=1024)
 def pack_type(kind: pa.DataType) -> bytes:
-    return bytes(pa.schema([("", kind)]).serialize().to_pybytes())
+    # Types that differ only in the names of list items are equal, and so share an entry above.
+    return bytes(pa.schema([("", map_leaves(kind, lambda leaf: leaf))]).serialize().to_pybytes())
 
 
 @lru_cache(maxsize=1024)

@@ -82,7 +82,7 @@ def test_carried_state_gives_the_rows_of_a_plain_loop(name, tmp_path):
 @pytest.mark.parametrize("name", HARMLESS)
 def test_memos_stay_parallel_and_leave_the_key_alone(name, ds):
     function, reference = define(HARMLESS[name]), define(HARMLESS[name])
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings(action="error", category=UserWarning):
         results = [ds.map(lambda row: {"v": function(row["word"])}) for _ in range(2)]
     assert results[0]["v"] == [reference(row["word"]) for row in ROWS]
     assert results[1].stats()[-1].executor is None

@@ -91,11 +91,9 @@ def test_times_in_other_zones_are_the_same_instants(tmp_path):
         (1j,),
     ],
 )
-def test_what_cannot_be_kept_is_refused(tmp_path, returned):
-    with pytest.raises(TypeError, match="Cannot store the column 'v'"):
-        per_block(tmp_path, *returned)
-    with pytest.raises(TypeError, match="Cannot store the column 'v'"):
-        Dataset.from_dict({"v": returned})
+def test_what_json_cannot_hold_is_kept_too(tmp_path, returned):
+    for ds in (per_block(tmp_path, *returned), Dataset.from_dict({"v": returned})):
+        assert exactly(ds["v"][:]) == exactly(list(returned))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,136 @@
+"""What all of Dataset's methods stand on: its plan and its traits."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from oncemap.blocks import BlockList
+from oncemap.formats import Format
+from oncemap.frames import hide_own_frames
+from oncemap.plan.node import Given, Node, Op
+from oncemap.rows import Rows
+from oncemap.settings import PathLike, Settings, allows_pickle
+from oncemap.steps.function import StudiedFunction
+from oncemap.steps.op import StepOp, Work
+from oncemap.steps.step import Step
+from oncemap.values.features import ArrayND, Features
+from oncemap.values.packing import pickles_allowed
+
+T = TypeVar("T")
+Names = str | Sequence[str]
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a dataset hands on to those made from it."""
+
+    cache_dir: PathLike | None = None
+    is_lazy: bool = False
+    # It came from a source or a transform of Grain or tf.data, so their rules apply where `datasets` differs.
+    holds_elements: bool = False
+    seeds: tuple[tuple[int, int], ...] = ()  # each seed upstream, and how many transforms back it is
+    format: Format = Format()  # noqa: RUF009
+
+
+class Core:
+    def __init__(self, node: Node, traits: Traits | None = None) -> None:
+        self._node, self._traits = node, traits or Traits()
+        self._rows: Rows | None = None
+        self._exported_to: str | None = None
+        if node.is_endless:
+            self._traits = replace(self._traits, is_lazy=True)
+        if not self._traits.is_lazy:
+            try:
+                node.evaluate()
+            except Exception as error:
+                hide_own_frames(error)
+                raise
+
+    @classmethod
+    def _of(cls, content: BlockList, **traits: Any) -> Self:
+        return cls(Node(Given(content)), Traits(**traits))
+
+    def _then(self, op: Op, *others: "Core", **changes: Any) -> Self:
+        """A dataset that is one more operation on this one, and on `others`."""
+        everyone: list[Core] = [self, *others]
+        traits = replace(
+            self._traits,
+            is_lazy=any(each._traits.is_lazy for each in everyone),
+            holds_elements=any(each._traits.holds_elements for each in everyone),
+        )
+        return type(self)(Node(op, [each._node for each in everyone]), replace(traits, **changes))
+
+    def _transform(self, op: Op, *others: "Core", **changes: Any) -> Self:
+        """Like `_then`, for the operation that a public transform ends with."""
+        everyone: list[Core] = [self, *others]
+        seeds = sorted(
+            ((seed, depth + 1) for each in everyone for seed, depth in each._traits.seeds),
+            key=lambda pair: pair[1],
+        )
+        return self._then(op, *others, seeds=tuple(seeds), **changes)
+
+    def _with(self, **changes: Any) -> Self:
+        return type(self)(self._node, replace(self._traits, **changes))
+
+    def _step(self, work: Work, plan: Callable[[StudiedFunction], Step], differs_by_epoch: bool = False) -> StepOp:
+        return StepOp(work, plan, self._settings, self._traits.is_lazy, differs_by_epoch)
+
+    def _next_seed(self) -> int | None:
+        """For the next transform, derived from those upstream as Grain does it."""
+        numbers = [number for seed, depth in self._traits.seeds for number in (seed, depth + 1)]
+        return int(np.random.SeedSequence(numbers).generate_state(1, np.uint32)[0]) if numbers else None
+
+    @property
+    def _settings(self) -> Settings:
+        return Settings.current(self._traits.cache_dir)
+
+    @property
+    def _content(self) -> BlockList:
+        return self._node.content
+
+    @property
+    def _schema(self) -> pa.Schema:
+        if self._node.is_evaluated:
+            return self._content.schema
+        # A lazy dataset's types are those of its first rows.
+        for part in self._node.stream(in_pieces=True):
+            if part.blocks:
+                break
+        return part.schema
+
+    def _format_for(self, schema: pa.Schema) -> Format:
+        chosen = self._traits.format
+        if chosen.type is None:
+            return chosen
+        arrays = [name for name, feature in Features.from_arrow_schema(schema).items() if isinstance(feature, ArrayND)]
+        return replace(chosen, keeping_dtype=frozenset(arrays))
+
+    def _read(self, action: Callable[[Rows], T]) -> T:
+        def attempt() -> T:
+            if self._rows is None or self._rows.content is not self._content:
+                self._rows = Rows(self._content)
+            if not allows_pickle():
+                return action(self._rows)
+            with pickles_allowed(True):
+                return action(self._rows)
+
+        return self._node.repairing(attempt)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_rows": None}
+
+    def __fingerprint__(self) -> object:
+        return self._content.identity, self._traits.format
+
+
+def names_of(names: Names) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+def at_least(minimum: int, **arguments: Any) -> None:
+    for name, value in arguments.items():
+        if not isinstance(value, int | np.integer) or value < minimum:
+            raise ValueError(f"{name} must be a whole number from {minimum}, got {value!r}.")

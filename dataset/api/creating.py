@@ -1,0 +1,167 @@
+"""Datasets from memory, generators, files and Ray."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, Self
+
+import pyarrow as pa
+
+from oncemap import nests
+from oncemap.api.core import Traits
+from oncemap.api.elements import TransformingElements
+from oncemap.plan.node import Node
+from oncemap.plan.reshape import Reshape, counting
+from oncemap.settings import PathLike, Settings
+from oncemap.sources import memory
+from oncemap.sources.generator import GeneratorOp, shards_of
+from oncemap.steps.function import StudiedFunction
+from oncemap.steps.step import RunOptions
+from oncemap.values.features import schema_for
+
+_IN_MEMORY = RunOptions(keep_in_memory=True)
+
+
+class Creating(TransformingElements):
+    """`info`, `split` and `on_mixed_types` are accepted as in `datasets`, and have no effect."""
+
+    @classmethod
+    def from_arrow(cls, table: pa.Table | pa.RecordBatch, features: Any = None) -> Self:
+        """Uses the table's memory without a copy."""
+        return cls._of(memory.from_table(pa.table(table)))._with_features(features, _IN_MEMORY)
+
+    @classmethod
+    def from_dict(
+        cls,
+        mapping: Mapping[str, Any],
+        features: Any = None,
+        info: Any = None,
+        split: Any = None,
+        on_mixed_types: Any = None,
+    ) -> Self:
+        """From a list or an array for each column."""
+        return cls.from_arrow(memory.columns_to_table(mapping), features)
+
+    @classmethod
+    def from_list(
+        cls,
+        mapping: Iterable[Mapping[str, Any]],
+        features: Any = None,
+        info: Any = None,
+        split: Any = None,
+        on_mixed_types: Any = None,
+    ) -> Self:
+        """From a dict for each row. Every key of any row becomes a column."""
+        return cls.from_dict(memory.rows_to_columns(mapping), features)
+
+    @classmethod
+    def from_pandas(
+        cls, df: Any, features: Any = None, info: Any = None, split: Any = None, preserve_index: bool | None = None
+    ) -> Self:
+        """An index that is not a plain range becomes a column, unless `preserve_index` is False."""
+        columns = {str(name): column for name, column in df.items()}
+        if len(columns) != len(df.columns):
+            raise ValueError(f"The frame has columns of the same name: {list(df.columns)}.")
+        if preserve_index or (preserve_index is None and type(df.index).__name__ != "RangeIndex"):
+            for level, name in enumerate(df.index.names):
+                name = f"__index_level_{level}__" if name is None or name in columns else str(name)
+                columns[name] = df.index.get_level_values(level).to_series()
+        return cls.from_dict(columns, features)
+
+    @classmethod
+    def from_polars(cls, df: Any, features: Any = None, info: Any = None, split: Any = None) -> Self:
+        return cls.from_arrow(df.to_arrow(), features)
+
+    @classmethod
+    def from_generator(
+        cls,
+        generator: Callable[..., Iterable[Mapping[str, Any]]],
+        features: Any = None,
+        cache_dir: PathLike | None = None,
+        keep_in_memory: bool = False,
+        gen_kwargs: Mapping[str, Any] | None = None,
+        num_proc: int | None = None,
+        split: Any = None,
+        fingerprint: str | None = None,
+        *,
+        streaming: bool = False,
+        depends_on: Any = None,
+    ) -> Self:
+        """From a function that yields dicts. It is cached by its code and the files that it reads, like a map.
+
+        Args:
+            gen_kwargs: Keyword arguments for the function.
+            num_proc: If above 1, the function is called once for each item of the lists in `gen_kwargs`, with a
+                list of that item, and the calls are cached and run apart.
+            fingerprint: Like `version` in `map`.
+            streaming: Gives a lazy dataset, which runs the generator in this process as it is read, uncached.
+        """
+        settings, keywords = Settings.current(cache_dir), dict(gen_kwargs or {})
+        shards = shards_of(keywords) if (num_proc or 1) > 1 else [keywords]
+        functions = [StudiedFunction(generator, each, fingerprint, depends_on, settings) for each in shards]
+        for function in functions if streaming else ():
+            function.freeze(False)
+        return cls(Node(GeneratorOp(functions, settings, num_proc)), Traits(cache_dir, streaming))._with_features(
+            features
+        )
+
+    @classmethod
+    def from_parquet(cls, path_or_paths: Any, split: Any = None, features: Any = None, **options: Any) -> Any:
+        """`load_dataset("parquet", data_files=path_or_paths, ...)`."""
+        return _load("parquet", path_or_paths, features, options)
+
+    @classmethod
+    def from_json(cls, path_or_paths: Any, split: Any = None, features: Any = None, **options: Any) -> Any:
+        """`load_dataset("json", data_files=path_or_paths, ...)`."""
+        return _load("json", path_or_paths, features, options)
+
+    @classmethod
+    def from_arrow_refs(cls, tables: Sequence[Any]) -> Self:
+        """From Arrow tables in Ray's object store. The workers store them in the cache."""
+        from oncemap.cluster.objects import ObjectStore
+
+        settings = Settings.current()
+        settings.cache.prepare()
+        store = ObjectStore(settings.address)
+        stored = store.get([store.submit(partial(memory.store_table, settings.cache), table) for table in tables])
+        return cls._of(memory.from_parsed([block for blocks in stored for block in blocks], settings.cache))
+
+    @classmethod
+    def from_ray(cls, dataset: Any) -> Self:
+        """From a Ray Data dataset, which is run to its end. No row passes through this process."""
+        return cls.from_arrow_refs(dataset.to_arrow_refs())
+
+    @classmethod
+    def from_elements(cls, elements: Iterable[Any]) -> Self:
+        """From values of any type, which come back as they are: scalars, tuples, arrays, dicts and nests of them."""
+        return cls._of(memory.from_elements(list(elements)), holds_elements=True)
+
+    @classmethod
+    def source(cls, source: Any) -> Self:
+        """`from_elements` for anything with a length and items by position, under Grain's name."""
+        return cls.from_elements(source[position] for position in range(len(source)))
+
+    @classmethod
+    def from_tensor_slices(cls, tensors: Any) -> Self:
+        """An element for each position on the first axis of a list or an array, or of a dict or tuple of them."""
+        return cls.from_elements(nests.unstack(tensors))
+
+    @classmethod
+    def from_tensors(cls, tensors: Any) -> Self:
+        """A dataset with this one element."""
+        return cls.from_elements([tensors])
+
+    @classmethod
+    def range(cls, *bounds: int) -> Self:
+        """The integers of Python's `range`."""
+        return cls(Node(Reshape(partial(counting, range(*bounds)))), Traits(holds_elements=True))
+
+    def _with_features(self, features: Any, options: RunOptions | None = None) -> Self:
+        return self if features is None else self._cast(schema_for(features), True, options or RunOptions())
+
+
+def _load(kind: str, files: Any, features: Any, options: Mapping[str, Any]) -> Any:
+    from oncemap.load import load_dataset
+
+    return load_dataset(
+        kind, data_files=files, split=None if isinstance(files, Mapping) else "train", features=features, **options
+    )

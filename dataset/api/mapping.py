@@ -1,0 +1,199 @@
+"""`map` and `filter`."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal, Self
+
+from oncemap.api.columns import ChangingColumns
+from oncemap.api.core import Names, names_of
+from oncemap.plan.reshape import Reshape, as_one_block, in_whole_batches
+from oncemap.settings import PathLike
+from oncemap.steps.assemble import MapAssembly
+from oncemap.steps.calls import Transformed
+from oncemap.steps.elementwise import ElementCalling
+from oncemap.steps.function import name_of
+from oncemap.steps.op import Work
+from oncemap.steps.rowwise import RowwisePlan
+from oncemap.steps.step import RunOptions
+from oncemap.values.features import schema_for
+from oncemap.write import write_arrow_file
+
+
+class MappingRows(ChangingColumns):
+    def map(
+        self,
+        function: Any = None,
+        with_indices: bool = False,
+        with_rank: bool = False,
+        input_columns: Names | None = None,
+        batched: bool = False,
+        batch_size: int | None = 1000,
+        drop_last_batch: bool = False,
+        remove_columns: Names | None = None,
+        keep_in_memory: bool = False,
+        load_from_cache_file: bool | None = None,
+        cache_file_name: PathLike | None = None,
+        writer_batch_size: int | None = 1000,
+        features: Any = None,
+        disable_nullable: bool = False,
+        fn_kwargs: Mapping[str, Any] | None = None,
+        num_proc: int | None = None,
+        suffix_template: str = "_{rank:05d}_of_{num_proc:05d}",
+        new_fingerprint: str | None = None,
+        desc: str | None = None,
+        try_original_type: bool | None = True,
+        on_mixed_types: Literal["use_json"] | None = "use_json",
+        *,
+        version: str | None = None,
+        depends_on: Any = None,
+        stateful: bool | None = None,
+        num_parallel_calls: int | None = None,
+        deterministic: bool | None = None,
+    ) -> Self:
+        """Applies `function` to each row or batch, and lays the dict that it returns over the input.
+
+        Rows for which this code has already run on this data, anywhere, come from the cache. Where elements are
+        not dicts, or `function` is a Grain `Map`, the result replaces the element.
+
+        Args:
+            function: Takes a row, or with `batched` a dict of lists. It runs on a copy of what it captures.
+            with_indices: Also passes the row's position, or the batch's positions.
+            with_rank: Also passes a number below `num_proc` that no other running task has; else None.
+            input_columns: Passes these columns as separate arguments, in the place of the row.
+            batched: Calls the function on batches, which may change the number of rows.
+            batch_size: The most rows in a batch; one that ends a block may be short. None is all rows at once.
+            drop_last_batch: Makes every batch full, and drops the rows that are left over.
+            remove_columns: Left out of the result unless returned in a new dict. The function still sees them.
+            keep_in_memory: Keeps the result in memory, and writes nothing to the cache.
+            load_from_cache_file: False recomputes, and replaces the cached result.
+            cache_file_name: Also writes the result to this Arrow file. It is never read back.
+            writer_batch_size: The most rows whose results are held as Python values at once.
+            features: The result's columns and types, to cast to.
+            disable_nullable: Marks the columns as not nullable.
+            fn_kwargs: Keyword arguments for the function.
+            num_proc: The most tasks that run at once. It never changes the result.
+            suffix_template: Has no effect, since `cache_file_name` is one file.
+            new_fingerprint: Another name for `version`.
+            desc: The progress bar's label.
+            try_original_type: Lets a rewritten column keep its old type, if that changes no value.
+            on_mixed_types: "use_json" stores mixed types as JSON; None refuses them.
+            version: Stands for the function and all that it captures, so that edits do not recompute.
+            depends_on: Paths, URLs or values that decide the result but that the function's code does not show.
+            stateful: Whether a row's result depends on earlier rows. By default this is read from the code.
+            num_parallel_calls: tf.data's name for `num_proc`; -1 is no limit.
+            deterministic: False lets a lazy dataset give its blocks as they are ready.
+        """
+        if on_mixed_types not in ("use_json", None):
+            raise ValueError(f"on_mixed_types must be 'use_json' or None, got {on_mixed_types!r}.")
+        removed, target = names_of(remove_columns or ()), None if features is None else schema_for(features)
+        assembly = MapAssembly(removed, bool(try_original_type), on_mixed_types is not None, disable_nullable)
+        columns = None if input_columns is None else names_of(input_columns)
+        plan = RowwisePlan("map", with_indices, with_rank, columns, batched, batch_size, assembly=assembly)
+        options = RunOptions(
+            num_proc if num_parallel_calls is None else limit_of(num_parallel_calls),
+            desc,
+            keep_in_memory,
+            load_from_cache_file is not False,
+            writer_batch_size or 1000,
+            in_order=deterministic is not False,
+        )
+        version = new_fingerprint if version is None else version
+        work = Work(
+            _change_nothing if function is None else function,
+            dict(fn_kwargs or {}),
+            version,
+            depends_on,
+            stateful,
+            options,
+        )
+        source = self
+        if plan.is_one_batch:
+            source = self._then(Reshape(as_one_block))
+        elif batched and batch_size and drop_last_batch:
+            source = self._then(Reshape(partial(in_whole_batches, batch_size, True)))
+        return source._call(work, plan, target, cache_file_name)
+
+    def filter(
+        self,
+        function: Any = None,
+        with_indices: bool = False,
+        with_rank: bool = False,
+        input_columns: Names | None = None,
+        batched: bool = False,
+        batch_size: int | None = 1000,
+        keep_in_memory: bool = False,
+        load_from_cache_file: bool | None = None,
+        cache_file_name: PathLike | None = None,
+        writer_batch_size: int | None = 1000,
+        fn_kwargs: Mapping[str, Any] | None = None,
+        num_proc: int | None = None,
+        suffix_template: str = "_{rank:05d}_of_{num_proc:05d}",
+        new_fingerprint: str | None = None,
+        desc: str | None = None,
+        *,
+        version: str | None = None,
+        depends_on: Any = None,
+        stateful: bool | None = None,
+    ) -> Self:
+        """Keeps the rows for which `function` is truthy, and stores only which they are.
+
+        With `batched` it returns one truth value for each row. The arguments are those of `map`.
+        """
+        if function is None:
+            return self
+        columns = None if input_columns is None else names_of(input_columns)
+        plan = RowwisePlan("filter", with_indices, with_rank, columns, batched, batch_size)
+        options = RunOptions(
+            num_proc, desc, keep_in_memory, load_from_cache_file is not False, writer_batch_size or 1000
+        )
+        version = new_fingerprint if version is None else version
+        work = Work(function, dict(fn_kwargs or {}), version, depends_on, stateful, options)
+        source = self._then(Reshape(as_one_block)) if plan.is_one_batch else self
+        return source._call(work, plan, None, cache_file_name)
+
+    def _call(self, work: Work, plan: RowwisePlan, target: Any, export_to: PathLike | None) -> Self:
+        if export_to is not None and work.options.keep_in_memory:
+            raise ValueError("Pass keep_in_memory or cache_file_name, not both.")
+        function, name = method_of(work.function, plan.kind)
+        work, is_object = replace(work, function=function, name=name), function is not work.function
+        chosen = self._traits.format
+        needs_rows = plan.batched or plan.with_rank or plan.input_columns is not None or plan.assembly.remove_columns
+        if is_object or (self._traits.holds_elements and chosen.is_plain and not needs_rows):
+            index: Any = "last" if plan.with_indices else None
+            merges = plan.kind == "map" and not is_object
+            calling = ElementCalling(plan.kind, index=index, merges_dicts=merges, may_unpack=not is_object)
+            result = self._transform(
+                self._step(work, calling), holds_elements=self._traits.holds_elements or plan.kind == "map"
+            )
+        else:
+            if chosen.transform is not None:
+                work = replace(work, function=Transformed(function, chosen.transform))
+            plan = replace(plan, format=chosen if chosen.type is None else self._format_for(self._schema))
+            result = self._transform(self._step(work, plan))
+            if chosen.columns is not None and plan.kind == "map" and not result._traits.is_lazy:
+                # New columns are formatted too.
+                hidden = set(self.column_names) - set(chosen.columns)
+                result = result._with(
+                    format=replace(chosen, columns=tuple(n for n in result.column_names if n not in hidden))
+                )
+        result = result if target is None else result._cast(target, True, work.options)
+        if export_to is not None:
+            result._exported_to = write_arrow_file(result.to_arrow(), export_to, self._settings)
+        return result
+
+
+def method_of(transform: Any, name: str) -> tuple[Any, str]:
+    """The function of a transform object, ours or Grain's, and what to call it. A function is its own."""
+    method = None if callable(transform) else getattr(transform, name, None)
+    if method is None:
+        return transform, name_of(transform)
+    return method, type(transform).__name__ if getattr(method, "__self__", None) is transform else name_of(method)
+
+
+def limit_of(num_parallel_calls: int | None) -> int | None:
+    return None if num_parallel_calls == -1 else num_parallel_calls
+
+
+def _change_nothing(*args: object, **kwargs: object) -> dict[str, Any]:
+    return {}

@@ -1,0 +1,63 @@
+"""Joining datasets whose columns and types differ."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+import pyarrow as pa
+
+from oncemap.blocks import Block, BlockList
+from oncemap.elements import ELEMENT, as_elements
+from oncemap.refs import Nulls, Widened
+from oncemap.values.types import public_type, unify
+
+
+def common_schema(schemas: Iterable[tuple[str, pa.Schema]], with_huge_integers: Collection[str] = ()) -> pa.Schema:
+    """Every column of any schema, in the type that holds its values in all. Each comes with a name for errors."""
+    fields: dict[str, pa.Field] = {}
+    previous = None
+    for label, schema in schemas:
+        for field in () if schema is previous else schema:
+            known = fields.setdefault(field.name, field)
+            if pa.types.is_null(known.type):
+                fields[field.name] = field
+            elif not known.equals(field, check_metadata=True) and not pa.types.is_null(field.type):
+                if known.metadata and field.metadata and known.metadata != field.metadata:
+                    raise ValueError(f"The labels or features of the column {field.name!r} differ in {label}.")
+                kind = unify(known.type, field.type)
+                metadata = (known.metadata or field.metadata) if kind == known.type == field.type else None
+                fields[field.name] = pa.field(field.name, kind, metadata=metadata)
+        previous = schema
+    return pa.schema(
+        [field.with_type(public_type(field.type, name in with_huge_integers)) for name, field in fields.items()]
+    )
+
+
+def with_columns(block: Block, names: Sequence[str], old_types: Mapping[str, pa.DataType] | None = None) -> Block:
+    """In this order, with nulls for those that it lacks. `old_types` has those whose type has been widened."""
+    if list(block.columns) == names and not old_types:
+        return block
+    columns = {name: block.columns.get(name) or Nulls(block.num_rows) for name in names}
+    columns |= {name: Widened(columns[name], kind) for name, kind in (old_types or {}).items()}
+    return Block(block.num_rows, columns, block.origin)
+
+
+def concatenate(parts: Sequence[BlockList]) -> BlockList:
+    if len(parts) == 1:
+        return parts[0]
+    if len({ELEMENT in part.kinds for part in parts if part.blocks}) > 1:
+        parts = list(map(as_elements, parts))
+    holds_elements = next((ELEMENT in part.kinds for part in parts if part.blocks), False)
+    parts = [part for part in parts if (ELEMENT in part.kinds) == holds_elements] or parts[:1]
+    schema = common_schema((f"dataset {number}", part.schema) for number, part in enumerate(parts))
+    names, blocks = schema.names, []
+    for part in parts:
+        widened = {name: kind for name, kind in part.kinds.items() if kind != schema.field(name).type}
+        blocks += [with_columns(block, names, widened) for block in part.blocks]
+    return with_sources_of(parts, schema, blocks)
+
+
+def with_sources_of(parts: Sequence[BlockList], schema: pa.Schema, blocks: Sequence[Block]) -> BlockList:
+    caches = dict.fromkeys(cache for part in parts for cache in part.caches)
+    listings = {id(part.files): part.files for part in parts}
+    return BlockList(
+        schema, blocks, tuple(caches), list(dict.fromkeys(file for each in listings.values() for file in each))
+    )

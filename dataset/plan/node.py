@@ -1,0 +1,141 @@
+"""How a dataset is made. It is kept so that a lazy one can be run, and a lost cache object be made again."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from oncemap.blocks import BlockList
+from oncemap.cache.store import MissingObjectError
+from oncemap.combine import concatenate
+from oncemap.refs import Object
+from oncemap.stats import StepStats
+
+T = TypeVar("T")
+# Parts of a dataset, in order, each with the types that it has by itself. There is at least one.
+Stream = Iterator[BlockList]
+
+
+class Made(NamedTuple):
+    content: BlockList
+    objects: Sequence[Object] = ()  # that this step added
+    stats: StepStats | None = None
+
+
+class Op:
+    """Subclasses define `run`, `stream` or both."""
+
+    def run(self, parents: Sequence["Node"], repairing: bool) -> Made:
+        """The whole result. When `repairing`, a manifest is not to be trusted."""
+        for parent in parents:
+            parent.evaluate()
+        return Made(concatenate(list(self.stream(parents, False))))
+
+    def stream(self, parents: Sequence["Node"], in_pieces: bool) -> Stream:
+        """Blocks as `run` gives them; with `in_pieces`, parts of blocks may come as they are ready."""
+        yield self.run(parents, False).content
+
+    def is_endless(self, parents: Sequence["Node"]) -> bool:
+        return any(parent.is_endless for parent in parents)
+
+    def for_epoch(self, epoch: int, parents: Sequence["Node"]) -> "Op":
+        """What it is in a later pass of a `repeat` downstream."""
+        return self
+
+
+@dataclass(frozen=True)
+class Given(Op):
+    content: BlockList
+
+    def run(self, parents: Sequence["Node"], repairing: bool) -> Made:
+        return Made(self.content)
+
+
+class Node:
+    def __init__(self, op: Op, parents: Sequence["Node"] = ()) -> None:
+        self.op, self.parents = op, parents
+        self.is_endless = op.is_endless(parents)
+        self._made: Made | None = None
+        self._inputs: list[BlockList | None] = []
+
+    @property
+    def is_evaluated(self) -> bool:
+        return self._made is not None
+
+    @property
+    def content(self) -> BlockList:
+        return self.evaluate().content
+
+    def evaluate(self) -> Made:
+        if self.is_endless:
+            raise ValueError("This dataset is endless. Cut it with take(n) first.")
+        return self._made or self._make(repairing=False)
+
+    def stream(self, in_pieces: bool = False) -> Stream:
+        return iter([self._made.content]) if self._made else self.op.stream(self.parents, in_pieces)
+
+    def at_epoch(self, epoch: int) -> "Node":
+        """The same plan with fresh random draws and shuffles. What has none is shared."""
+        copies: dict[Node, Node] = {}
+        for node in self._ancestry() if epoch else ():
+            op, parents = node.op.for_epoch(epoch, node.parents), [copies[parent] for parent in node.parents]
+            copies[node] = node if op is node.op and parents == list(node.parents) else Node(op, parents)
+        return copies.get(self, self)
+
+    def history(self) -> list[StepStats]:
+        return [node._made.stats for node in self._ancestry() if node._made and node._made.stats]
+
+    def repairing(self, action: Callable[[], T]) -> T:
+        """Runs `action`, again after each repair that it turns out to need."""
+        return _with_repairs(action, [self])
+
+    def repair(self, digest: str) -> None:
+        for node in self._ancestry():
+            if node._made is not None:
+                is_owner = any(made.digest == digest for made in node._made.objects)
+                # A function that is not deterministic gives other rows the second time.
+                is_outdated = any(
+                    old is not None and old is not parent.content and old.identity != parent.content.identity
+                    for old, parent in zip(node._inputs, node.parents, strict=True)
+                )
+                if is_owner or is_outdated:
+                    node._make(repairing=is_owner)
+
+    def _make(self, repairing: bool) -> Made:
+        def make() -> Made:
+            if any(parent.is_endless for parent in self.parents):
+                return Made(concatenate(list(self.op.stream(self.parents, False))))
+            return self.op.run(self.parents, repairing)
+
+        self._made = _with_repairs(make, self.parents)
+        self._inputs = [parent._made.content if parent._made else None for parent in self.parents]
+        return self._made
+
+    def _ancestry(self) -> list["Node"]:
+        """Parents before children, each once. A loop can chain more steps than recursion allows."""
+        ordered: dict[Node, None] = {}
+        stack = [self]
+        while stack:
+            waiting = [parent for parent in stack[-1].parents if parent not in ordered]
+            if waiting:
+                stack += reversed(waiting)
+            else:
+                ordered[stack.pop()] = None
+        return list(ordered)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Operations hold the user's functions. Another process gets the rows alone.
+        return Node, (Given(self.content),)
+
+
+def _with_repairs(action: Callable[[], T], sources: Sequence[Node]) -> T:
+    tried = set()
+    while True:
+        try:
+            return action()
+        except MissingObjectError as error:
+            if error.digest in tried:
+                raise
+            digest = error.digest
+        tried.add(digest)
+        for source in sources:
+            source.repair(digest)

@@ -1,0 +1,132 @@
+"""`flatten_indices`: blocks that hold their own rows. On Ray, a shuffled dataset is exchanged between workers."""
+
+import time
+from collections.abc import Sequence
+from functools import partial
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from oncemap.blocks import BlockList
+from oncemap.cache.store import Cache
+from oncemap.cluster.choose import Placement, starts_on_ray
+from oncemap.cluster.objects import ObjectStore
+from oncemap.plan.node import Made, Node
+from oncemap.reader import Reader
+from oncemap.refs import Indices, InMemory, Ref
+from oncemap.settings import Settings
+from oncemap.stats import StepStats
+from oncemap.steps.change import Change, Edit, NewColumn, to_edit
+from oncemap.steps.op import StepOp, Work
+from oncemap.steps.runner import made_from, manifest_of
+from oncemap.steps.step import RunOptions
+from oncemap.steps.tabular import Storing
+from oncemap.views import Gather
+
+# Of one task's input or output. The parts in between number inputs times outputs.
+PART_BYTES = 128 << 20
+
+
+class _Input(NamedTuple):
+    columns: dict[str, Ref]
+    rows: Indices  # that are wanted from it, in the order of their places in the result
+    bounds: list[int]  # within those, of each output
+
+
+class _Output(NamedTuple):
+    order: Indices  # from the parts, one after another, to the result's order
+    block_rows: list[int]
+
+
+class Rewrite(StepOp):
+    def __init__(self, options: RunOptions, settings: Settings, is_lazy: bool) -> None:
+        super().__init__(Work(options=options, name=""), Storing(), settings, is_lazy)
+
+    def run(self, parents: Sequence[Node], repairing: bool) -> Made:
+        source, settings, step = parents[0].content, self._settings, self._step
+        is_exchanged = starts_on_ray(Placement(settings.executor, settings.address)) and not step.options.keep_in_memory
+        manifest = manifest_of(step, source, settings)
+        if not is_exchanged or (gathered := _gathered(source)) is None or (not repairing and manifest.recall()):
+            return super().run(parents, repairing)
+        began = time.perf_counter()
+        settings.cache.prepare()
+        edits = [[edit] for edit in _exchange(source, *gathered, settings)]
+        manifest.remember(edits)
+        written = sum(stored.nbytes for (edit,) in edits for stored in edit.objects())
+        stats = StepStats(step.name, 0, len(edits), 0, source.num_rows, written, time.perf_counter() - began, "ray")
+        return made_from(step, source, edits, settings, stats)
+
+
+def _gathered(content: BlockList) -> tuple[dict[str, Ref], Indices] | None:
+    """The columns that the rows are picked from, and the index, if one index serves all columns."""
+    sources: dict[str, Ref] = {}
+    indices: list[Indices] = []
+    for name in content.kinds:
+        refs = [block.columns[name] for block in content.blocks]
+        gathers = [ref for ref in refs if isinstance(ref, Gather) and ref.children == refs[0].children]
+        if not gathers or len(gathers) < len(refs):
+            return None
+        sources[name] = gathers[0].children[0]
+        indices = [*indices[:1], np.concatenate([ref.indices for ref in gathers])]
+        if not np.array_equal(indices[0], indices[-1]):
+            return None
+    return (sources, indices[0]) if len({ref.num_rows for ref in sources.values()}) == 1 else None
+
+
+def _cuts(sizes: Sequence[int]) -> list[int]:
+    """Numbers of items, from 0 to all, between which there are about PART_BYTES."""
+    part_of = np.cumsum([0, *sizes[:-1]]) // PART_BYTES
+    return [*np.flatnonzero(np.diff(part_of, prepend=-1)).tolist(), len(sizes)]
+
+
+def _exchange(content: BlockList, sources: dict[str, Ref], indices: Indices, settings: Settings) -> list[Edit]:
+    widest = max(sources.values(), key=lambda ref: ref.nbytes)
+    lengths = [part.num_rows for part in widest.segments()]
+    row_bytes = sum(ref.nbytes for ref in sources.values()) / widest.num_rows
+    input_bounds = np.cumsum([0, *lengths])[_cuts([int(rows * row_bytes) for rows in lengths])]
+    block_cuts = _cuts([block.nbytes for block in content.blocks])
+    output_bounds = np.array(content.offsets)[block_cuts]
+    input_of = np.searchsorted(input_bounds, indices, "right") - 1
+    by_input = np.argsort(input_of, kind="stable")
+    inputs = []
+    for number, places in enumerate(
+        np.split(by_input, np.cumsum(np.bincount(input_of, minlength=len(input_bounds)))[:-2])
+    ):
+        start, stop = input_bounds[number : number + 2].tolist()
+        if len(places):
+            columns = {name: ref.slice(start, stop) for name, ref in sources.items()}
+            inputs.append(_Input(columns, indices[places] - start, np.searchsorted(places, output_bounds).tolist()))
+    outputs = [
+        _Output(
+            np.argsort(np.argsort(input_of[content.offsets[first] : content.offsets[stop]], kind="stable")),
+            [block.num_rows for block in content.blocks[first:stop]],
+        )
+        for first, stop in pairwise(block_cuts)
+    ]
+    split, merge = partial(_split, content.schema, content.caches), partial(_merge, settings.cache)
+    return [edit for edits in ObjectStore(settings.address).exchange(split, inputs, merge, outputs) for edit in edits]
+
+
+def _split(schema: pa.Schema, caches: tuple[Cache, ...], item: _Input) -> list[pa.Table]:
+    reader = Reader(caches)
+    columns = [InMemory(item.columns[field.name].read(reader, field.type)) for field in schema]
+    return [
+        pa.table(
+            [ref.take(reader, field.type, item.rows[start:stop]) for ref, field in zip(columns, schema, strict=True)],
+            schema,
+        )
+        for start, stop in pairwise(item.bounds)
+    ]
+
+
+def _merge(cache: Cache, output: _Output, *parts: pa.Table) -> list[Edit]:
+    table, reader, edits = pa.concat_tables(parts), Reader(()), []
+    for order in np.split(output.order, np.cumsum(output.block_rows)[:-1]):
+        columns = {
+            name: NewColumn(InMemory(column).take(reader, column.type, order).combine_chunks(), True)
+            for name, column in zip(table.column_names, table.columns, strict=True)
+        }
+        edits.append(to_edit([Change(len(order), len(order), columns)], cache))
+    return edits

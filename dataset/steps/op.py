@@ -1,0 +1,145 @@
+"""A step as an operation of a plan: it studies the user's function, and runs it at once or on a stream."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from oncemap.cache.store import MissingObjectError
+from oncemap.frames import warn
+from oncemap.plan.node import Made, Node, Op, Stream
+from oncemap.settings import Settings
+from oncemap.steps.function import StudiedFunction, UnseenStateError
+from oncemap.steps.fused import FusedRun
+from oncemap.steps.runner import manifest_of, placement_of, run_step
+from oncemap.steps.step import RunOptions, Step
+from oncemap.steps.worker import StepJob
+
+_CARRIES = (
+    "{step} carries {names} from one row to the next, so it runs in one process, in order, and is cached only as a "
+    "whole. Pass stateful=True to confirm that, or stateful=False if no row's result depends on earlier rows."
+)
+_DISCARDS = (
+    "{step} changes {names}, but runs on a copy, so your own stays as it is. Return such values as a column, or "
+    "pass stateful=False to confirm that they are not needed."
+)
+# Where an input is endless, its epochs' indices begin this far apart.
+_ENDLESS_EPOCH_ROWS = 1 << 40
+
+
+@dataclass(frozen=True)
+class Work:
+    """The user's function, with the arguments that concern it whatever the transform."""
+
+    function: Any = None  # None for a step that runs no code of the user's
+    fn_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    version: str | None = None
+    depends_on: Any = None
+    stateful: bool | None = None
+    options: RunOptions = field(default_factory=RunOptions)
+    name: str | None = None
+
+
+class StepOp(Op):
+    def __init__(
+        self,
+        work: Work,
+        plan: Callable[[StudiedFunction], Step],
+        settings: Settings,
+        is_lazy: bool,
+        differs_by_epoch: bool = False,
+    ) -> None:
+        self._work, self._settings, self._differs_by_epoch = work, settings, differs_by_epoch
+        self._function = function = self._study(None)
+        self._is_current = True  # Whether the function may be taken to be as it was studied.
+        step = plan(function)
+        is_sequential = bool(function.state.carried) if work.stateful is None else work.stateful
+        options = replace(work.options, min_run_rows=min(step.options.min_run_rows, work.options.max_run_rows))
+        self._step = replace(
+            step,
+            function_name=function.name,
+            function_key=function.key,
+            is_positional=step.is_positional or function.is_positional,
+            is_sequential=is_sequential,
+            guards_state=work.stateful is None and not is_sequential,
+            options=replace(options, keep_in_memory=True, reuse=False) if settings.is_nested else options,
+        )
+        if work.stateful is None and (names := function.state.carried or function.state.discarded):
+            self._warn(_CARRIES if function.state.carried else _DISCARDS, names)
+        if is_lazy:
+            function.freeze(self._step.guards_state)
+
+    def _study(self, random_states: Mapping[str, str] | None) -> StudiedFunction:
+        work = self._work
+        function, version = (bool, "built in") if work.function is None else (work.function, work.version)
+        studied = StudiedFunction(function, work.fn_kwargs, version, work.depends_on, self._settings, random_states)
+        studied.name = studied.name if work.name is None else work.name
+        return studied
+
+    def _checked_function(self) -> StudiedFunction:
+        """An eager step holds no snapshot, so to run again it needs the function to be unchanged."""
+        if not (self._is_current or self._function.is_frozen):
+            function = self._study(self._function.random_states)
+            if function.key != self._function.key:
+                raise MissingObjectError(
+                    f"{self._step.name} has to run again, for a lost cache object or another epoch, but the function "
+                    "or something that it uses has changed since. Run the program again."
+                )
+            self._function = function
+        self._is_current = False
+        return self._function
+
+    def run(self, parents: Sequence[Node], repairing: bool) -> Made:
+        source = parents[0].content
+        if repairing:
+            for is_sequential in {self._step.is_sequential, True}:
+                manifest_of(replace(self._step, is_sequential=is_sequential), source, self._settings).forget()
+        function = self._checked_function()
+        try:
+            made = run_step(self._step, function, source, self._settings)
+        except UnseenStateError as error:
+            self._warn(_CARRIES, error.args)
+            self._step = replace(self._step, is_sequential=True, guards_state=False)
+            made = run_step(self._step, function, source, self._settings)
+        self._step = replace(self._step, options=replace(self._step.options, reuse=not self._settings.is_nested))
+        return made
+
+    def stream(self, parents: Sequence[Node], in_pieces: bool) -> Stream:
+        ops, upstream = [self], parents[0]
+        while isinstance(upstream.op, StepOp) and not upstream.is_evaluated and _can_fuse(upstream.op._step, ops):
+            ops, upstream = [upstream.op, *ops], upstream.parents[0]
+        functions = [op._checked_function() for op in ops]
+        jobs, classes = [], []
+        for op, function in zip(ops, functions, strict=True):
+            function.freeze(op._step.guards_state)
+            shipped, own_classes = function.ship(op._step.guards_state)
+            step = op._step
+            if upstream.is_endless:
+                # Its results would fill any disk.
+                step = replace(step, options=replace(step.options, keep_in_memory=True))
+            elif not step.options.keep_in_memory:
+                op._settings.cache.prepare()
+            jobs.append(StepJob(step, shipped, op._settings, op._settings.cache.is_remote))
+            classes.append(own_classes)
+        placement = placement_of([job.step for job in jobs], functions, self._settings)
+        return FusedRun(jobs, classes, placement).stream(upstream.stream(), in_pieces)
+
+    def for_epoch(self, epoch: int, parents: Sequence[Node]) -> Op:
+        if not self._differs_by_epoch:
+            return self
+        self._checked_function().freeze(self._step.guards_state)
+        later = copy.copy(self)
+        rows = _ENDLESS_EPOCH_ROWS if parents[0].is_endless else parents[0].content.num_rows
+        later._step = replace(self._step, first_index=epoch * rows)
+        return later
+
+    def _warn(self, message: str, names: Sequence[str]) -> None:
+        warn(message.format(step=self._step.name, names=", ".join(f"`{name}`" for name in dict.fromkeys(names))))
+
+
+def _can_fuse(earlier: Step, later: Sequence[StepOp]) -> bool:
+    """A step that needs positions can follow only those that keep them."""
+    steps = [op._step for op in later]
+    if earlier.is_sequential or steps[0].is_sequential:
+        return False
+    return earlier.keeps_rows or not any(step.is_positional for step in steps)

@@ -1,0 +1,73 @@
+"""A step: a function, how it is called, and how its results are laid over its input. It fits any schema."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import pyarrow as pa
+
+from oncemap.blocks import BlockList
+from oncemap.cache.digest import key_of
+from oncemap.elements import ELEMENT
+from oncemap.steps.assemble import Assembly
+from oncemap.steps.calls import Applied, Context
+
+
+class Transform(Protocol):
+    @property
+    def batch_size(self) -> int | None: ...
+
+    def apply(self, function: Any, arrays: Mapping[str, pa.ChunkedArray], count: int, context: Context) -> Applied: ...
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """How a step runs. None of this changes its rows or its key."""
+
+    num_proc: int | None = None
+    desc: str | None = None
+    keep_in_memory: bool = False
+    reuse: bool = True
+    max_run_rows: int = 1000
+    min_run_rows: int = 1
+    in_order: bool = True  # of a stream's blocks
+
+    def __post_init__(self) -> None:
+        for name, value in (("num_proc", self.num_proc), ("writer_batch_size", self.max_run_rows)):
+            if value is not None and (not isinstance(value, int) or value < 1):
+                raise ValueError(f"{name} must be a whole number from 1, or None; got {value!r}.")
+
+
+@dataclass(frozen=True)
+class Step:
+    """Picklable: the function itself travels apart."""
+
+    kind: str
+    transform: Transform
+    assembly: Assembly
+    parameters: Mapping[str, Any] = field(default_factory=dict)  # whatever else shapes the calls
+    reads: frozenset[str] | None = None  # None for all columns
+    required: Mapping[str, Collection[str]] = field(default_factory=dict)  # columns, by the argument that names them
+    keeps_rows: bool = False  # One row comes out for each that goes in.
+    is_positional: bool = False
+    first_index: int = 0
+    is_sequential: bool = False  # Each row's result may depend on all before it.
+    guards_state: bool = False  # It fails with UnseenStateError if it turns out to be sequential.
+    function_name: str = ""
+    function_key: str = ""
+    options: RunOptions = field(default_factory=RunOptions)
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}({self.function_name})"
+
+    @property
+    def key(self) -> str:
+        return key_of(self.kind, self.function_key, self.parameters, self.is_sequential)
+
+    def columns_read(self, source: BlockList) -> list[str]:
+        """In the schema's order."""
+        if source.schema.names:
+            for argument, names in self.required.items():
+                source.require(names, argument)
+        return [name for name in source.kinds if self.reads is None or name in self.reads or name == ELEMENT]

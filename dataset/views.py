@@ -1,0 +1,177 @@
+"""References that give the values of others in another order or shape."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from oncemap.cache.digest import digest_bytes, key_of
+from oncemap.cache.store import Cache, MissingObjectError
+from oncemap.reader import Reader, store
+from oncemap.refs import Indices, InMemory, Object, Ref, Stored
+from oncemap.values.buffers import from_numpy, list_array
+from oncemap.values.convert import conform_all
+from oncemap.values.types import pack_type
+
+SHARED_READER_BYTES = 512 << 20
+
+
+def _digest_numbers(numbers: Indices) -> str:
+    return digest_bytes(np.ascontiguousarray(numbers, np.int64)) if len(numbers) else ""
+
+
+@cache
+def _shared_reader(process_id: int) -> tuple[Reader, threading.RLock]:
+    return Reader((), SHARED_READER_BYTES), threading.RLock()
+
+
+class Gather(Ref):
+    """Rows of a whole column, by position. Its neighbours need the same source blocks, so they share a reader."""
+
+    def __init__(self, source: Ref, kind: pa.DataType, indices: Indices, caches: tuple[Cache, ...]) -> None:
+        self.children, self._kind, self.indices, self._caches = (source,), kind, indices, caches
+        self.num_rows, self.nbytes = len(indices), source.nbytes * len(indices) // max(source.num_rows, 1)
+
+    def _details(self) -> object:
+        return pack_type(self._kind), _digest_numbers(self.indices)
+
+    def read(self, reader: Reader, kind: pa.DataType) -> pa.ChunkedArray:
+        shared, lock = _shared_reader(os.getpid())
+        with lock:
+            shared.caches = reader.caches
+            return conform_all(self.children[0].take(shared, self._kind, self.indices).chunks, kind)
+
+    def take(self, reader: Reader, kind: pa.DataType, positions: Indices) -> pa.ChunkedArray:
+        return self.picking(self.indices[positions]).read(reader, kind)
+
+    def _slice(self, start: int, stop: int) -> Ref:
+        return self.picking(self.indices[start:stop])
+
+    def picking(self, indices: Indices) -> "Gather":
+        return Gather(self.children[0], self._kind, indices, self._caches)
+
+    def view_rows(self, reader: Reader, kind: pa.DataType, start: int, stop: int) -> pa.ChunkedArray:
+        return self.slice(start, stop).read(reader, kind)
+
+    def walk(self) -> Iterator[Ref]:
+        # Not into the source, which every block shares.
+        yield self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if not self.children[0].holds_data:
+            return super().__reduce_ex__(protocol)
+        # Otherwise every task would carry the whole column.
+        rows = InMemory(self.read(Reader(self._caches), self._kind))
+        return InMemory.__new__, (InMemory,), rows.__getstate__() | {"identity": self.identity}
+
+
+class Mapped(Ref):
+    """A stretch that is costly to decode and read in random order again and again, so it is kept as an object."""
+
+    def __init__(self, inner: Ref) -> None:
+        self.children, self.num_rows, self.nbytes = (inner,), inner.num_rows, inner.nbytes
+        self._stored: Object | None = None
+
+    def view(self, reader: Reader, kind: pa.DataType) -> pa.ChunkedArray:
+        cache, key = reader.caches[0], key_of(self.identity, pack_type(kind))
+        self._stored = self._stored or cache.get_record("sources", key, Object)
+        if self._stored is not None and self._stored.type == kind:
+            with suppress(MissingObjectError):
+                return Stored(self._stored).view(reader, kind)
+        column = self.read(reader, kind)
+        self._stored = store(column, cache)
+        cache.put_record("sources", key, self._stored)
+        return column
+
+    def read(self, reader: Reader, kind: pa.DataType) -> pa.ChunkedArray:
+        return self.children[0].read(reader, kind)
+
+
+class Counting(Ref):
+    def __init__(self, numbers: range) -> None:
+        self._numbers, self.num_rows, self.nbytes = numbers, len(numbers), 8 * len(numbers)
+
+    def _details(self) -> object:
+        return self._numbers.start, self._numbers.step, self.num_rows
+
+    def read(self, reader: Reader, kind: pa.DataType) -> pa.ChunkedArray:
+        numbers = self._numbers
+        return conform_all([from_numpy(np.arange(numbers.start, numbers.stop, numbers.step, dtype=np.int64))], kind)
+
+    def _slice(self, start: int, stop: int) -> Ref:
+        return Counting(self._numbers[start:stop])
+
+
+class Field(Ref):
+    """One member of a column of structs."""
+
+    def __init__(self, whole: Ref, kind: pa.DataType, position: int) -> None:
+        self.children, self._kind, self._position = (whole,), kind, position
+        self.num_rows, self.nbytes = whole.num_rows, whole.nbytes // kind.num_fields
+
+    def _details(self) -> object:
+        return pack_type(self._kind), self._position
+
+    def read(self, reader: Reader, kind: pa.DataType) -> pa.ChunkedArray:
+        chunks = self.children[0].view(reader, self._kind).chunks
+        return conform_all([chunk.flatten()[self._position] for chunk in chunks], kind)
+
+    def _slice(self, start: int, stop: int) -> Ref:
+        return Field(self.children[0].slice(start, stop), self._kind, self._position)
+
+
+class Members(Ref):
+    """Columns as the members of a struct."""
+
+    def __init__(self, members: list[Ref], kind: pa.DataType, num_rows: int) -> None:
+        self.children, self._kind, self.num_rows = members, kind, num_rows
+        self.nbytes = sum(member.nbytes for member in members)
+
+    def _details(self) -> object:
+        return pack_type(self._kind), self.num_rows
+
+    def read(self, reader: Reader, kind: pa.DataType) -> pa.ChunkedArray:
+        if not self.children:
+            return pa.chunked_array([[{}] * self.num_rows], kind)
+        members = [ref.view(reader, field.type) for ref, field in zip(self.children, self._kind, strict=True)]
+        return conform_all(pa.Table.from_arrays(members, schema=pa.schema(self._kind)).to_struct_array().chunks, kind)
+
+    def _slice(self, start: int, stop: int) -> Ref:
+        return Members([member.slice(start, stop) for member in self.children], self._kind, stop - start)
+
+
+class Grouped(Ref):
+    """Runs of rows, each as one list."""
+
+    def __init__(self, items: Ref, kind: pa.DataType, lengths: Indices) -> None:
+        self.children, self._kind, self._lengths = (items,), kind, lengths
+        self.num_rows, self.nbytes = len(lengths), items.nbytes
+
+    def _details(self) -> object:
+        return pack_type(self._kind), _digest_numbers(self._lengths)
+
+    def read(self, reader: Reader, kind: pa.DataType) -> pa.ChunkedArray:
+        items = self.children[0].view(reader, self._kind)
+        return conform_all([list_array(self._lengths, items.combine_chunks(), None)], kind)
+
+    def _slice(self, start: int, stop: int) -> Ref:
+        first, lengths = int(self._lengths[:start].sum()), self._lengths[start:stop]
+        return Grouped(self.children[0].slice(first, first + int(lengths.sum())), self._kind, lengths)
+
+
+class Unnested(Ref):
+    """The items of a column of lists."""
+
+    def __init__(self, lists: Ref, kind: pa.DataType, num_rows: int) -> None:
+        self.children, self._kind, self.num_rows, self.nbytes = (lists,), kind, num_rows, lists.nbytes
+
+    def _details(self) -> object:
+        return pack_type(self._kind)
+
+    def read(self, reader: Reader, kind: pa.DataType) -> pa.ChunkedArray:
+        return conform_all([chunk.flatten() for chunk in self.children[0].view(reader, self._kind).chunks], kind)
