@@ -15,7 +15,7 @@ from typing import NamedTuple
 from benchmarks.case import Case
 from benchmarks.data import Inputs
 
-MODULES = ["benchmarks.maps", "benchmarks.fingerprints"]
+MODULES = ["benchmarks.maps", "benchmarks.fingerprints", "benchmarks.chains"]
 # Rounds after the first are spent only on contenders that could still be the best peer.
 CONTENDING = 2
 

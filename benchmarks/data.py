@@ -59,6 +59,9 @@ class Inputs:
     def _make_small(self, folder: Path) -> None:
         self._write(folder, self._tables(1, 1000, 200), 1000)
 
+    def _make_two_million(self, folder: Path) -> None:
+        self._write(folder, self._tables(8, 2_000_000, 60), 50_000)
+
     def _make_reviews(self, folder: Path) -> None:
         self._write(folder, self._tables(4, 24_000, 3900), 2000)
 

@@ -13,10 +13,11 @@ from oncemap.cache.storage import locate
 from oncemap.cache.storage.local import stamp_of, unsettled_ns
 from oncemap.cache.store import Cache, Shelf
 
-InputKind = Literal["file", "folder", "status", "variable", "listing"]
+InputKind = Literal["file", "folder", "status", "variable", "listing", "link", "directory"]
 T = TypeVar("T")
 
 ABSENT = "absent"
+ALL_NAMES = "*"  # the "variable" of code that goes through the whole environment
 _MAX_VARIANTS = 4
 
 
@@ -33,6 +34,10 @@ class Input(Struct, frozen=True, array_like=True):
 
 
 def observe(kind: InputKind, name: str, earlier: Input | None = None) -> Input:
+    if kind == "directory":
+        return Input(kind, name, key_of(os.getcwdb()))
+    if kind == "variable" and name == ALL_NAMES:
+        return Input(kind, name, key_of(sorted(os.environb)))
     if kind == "variable":
         value = os.environb.get(os.fsencode(name))
         return Input(kind, name, ABSENT if value is None else key_of(name, value))
@@ -41,6 +46,8 @@ def observe(kind: InputKind, name: str, earlier: Input | None = None) -> Input:
         if kind == "listing":
             storage, url = locate(name)
             return Input(kind, name, key_of([file.identity for file in storage.find(url)]))
+        if kind == "link":
+            return Input(kind, name, key_of(os.readlink(os.fsencode(path))))
         status = os.stat(path)
         if kind == "folder":
             return Input(kind, name, digest_bytes(b"/".join(sorted(os.listdir(os.fsencode(path))))))

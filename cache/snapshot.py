@@ -12,26 +12,33 @@ import io
 import marshal
 import os
 import pickle
-import struct
 import sys
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 
 from oncemap.cache.fingerprint import FingerprintError, examine, rules
-from oncemap.cache.fingerprint.bindings import Unbound, bindings, cells, content_of, is_user_module, module_content
+from oncemap.cache.fingerprint.bindings import (
+    Unbound,
+    annotated_names,
+    bindings,
+    cells,
+    content_of,
+    is_user_module,
+    module_content,
+)
 from oncemap.cache.fingerprint.origins import is_library_name, library_version
+from oncemap.cache.reducers import Reduction, reduce_special, same
 from oncemap.cache.watch import WATCHER_GLOBAL, Watcher
 
 _FUNCTION_ATTRIBUTES = ("__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
-_NEW_LOCKS: dict[str, Callable[[], Any]] = {"_thread.lock": threading.Lock, "_thread.RLock": threading.RLock}
 _SANDBOX = object()  # loads as the Sandbox
+_PROCESS = os.urandom(16)
 _registry_lock = threading.Lock()
-
-Reduction = tuple[Any, ...]
 
 
 class Sandbox:
@@ -39,6 +46,7 @@ class Sandbox:
 
     def __init__(self) -> None:
         self.watcher = Watcher()
+        self.taken_in: tuple[bytes, list[str]] = (b"", [])  # the process, and its arguments
         self.classes: list[type] = []  # the copies, in the order of the originals
         self.keep_alive: object = None  # A class knows its subclasses only by weak reference.
         self._modules: dict[str, ModuleType] = {}
@@ -53,6 +61,23 @@ class Sandbox:
         if importable:
             self._modules[name] = module
         return module
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """On a worker, shows the private modules to libraries that look a class's module up, such as pickle."""
+        if self.taken_in[0] == _process_mark():
+            yield
+            return
+        before, arguments = {name: sys.modules.get(name) for name in self._modules}, sys.argv
+        sys.modules.update(self._modules)
+        sys.argv = self.taken_in[1]
+        try:
+            yield
+        finally:
+            sys.argv = arguments
+            for name, module in before.items():
+                sys.modules.pop(name, None)
+                sys.modules.update({name: module} if module else {})
 
     def import_module(self, name: str, package: str | None = None) -> ModuleType:
         name = importlib.util.resolve_name(name, package)
@@ -73,19 +98,23 @@ class Sandbox:
             return self._modules.get(name)
         if top in self._modules or importlib.util.find_spec(top):
             raise ImportError(
-                f"{name!r} is imported under a computed name, so its code is not in the fingerprint. "
-                "Import it yourself and pass the module in depends_on=[...]."
+                f"{name!r} is only found as the function runs (by a computed name, a pickle or a change to sys.path), "
+                "so its code is not in the fingerprint. Import it yourself and pass the module in depends_on=[...]."
             )
         return None
 
 
-def take_snapshot(value: object, label: str, function: object) -> tuple[bytes, list[type]]:
+def _process_mark() -> bytes:
+    return _PROCESS + b"%d" % os.getpid()
+
+
+def take_snapshot(value: object, label: str, function: object, annotations: bool) -> tuple[bytes, list[type]]:
     """The pickled value, and the user's classes in it, by which to recognise the copies' exceptions."""
     stream = io.BytesIO()
-    pickler = _Pickler(stream)
+    pickler = _Pickler(stream, annotations)
     try:
         pickler.dump(value)
-        pickler.dump(pickler.classes)
+        pickler.dump((pickler.classes, (_process_mark(), sys.argv)))
     except Exception as error:
         cause = error
     else:
@@ -103,8 +132,14 @@ def load_snapshot(payload: Any) -> tuple[Any, Sandbox]:
             return sandbox
 
     unpickler = Unpickler(io.BytesIO(payload))
-    value = unpickler.load()
-    sandbox.classes = unpickler.load()
+    try:
+        value = unpickler.load()
+    except Exception as error:
+        raise FingerprintError(
+            f"The function's copy cannot be loaded, because something that it captures does not survive pickling: "
+            f"{error!r}\n  Create that inside the function, or in a helper under @functools.cache."
+        ) from error
+    sandbox.classes, sandbox.taken_in = unpickler.load()
     return value, sandbox
 
 
@@ -119,10 +154,11 @@ class _Later:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, stream: io.BytesIO) -> None:
+    def __init__(self, stream: io.BytesIO, annotations: bool) -> None:
         super().__init__(stream, protocol=5)
         self.classes: list[type] = []
         self.latest: object = None
+        self._keeps_annotations = annotations
         self._homes: dict[int, _Later] = {}
 
     def persistent_id(self, value: object) -> str | None:
@@ -144,8 +180,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if is_user_module(value):
             namespace = vars(value)
             content = [(self._home(namespace), *item) for item in module_content(namespace).items()]
-            return _same, (self._home(namespace),), ({}, content), None, None, _fill
-        return _reduce_special(value) or super().reducer_override(value)
+            return same, (self._home(namespace),), ({}, content), None, None, _fill
+        return reduce_special(value) or super().reducer_override(value)
 
     def _home(self, home: dict[str, Any] | CellType) -> _Later:
         """The empty module or cell that stands for one of the user's, shared as the original is."""
@@ -172,7 +208,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         else:
             home, content = self._home(function.__globals__), list(self._content(function))
         attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES} | vars(function)
-        attributes["__annotations__"] = _plain_annotations(function.__annotations__)
+        if self._keeps_annotations:
+            attributes["__annotations__"] = function.__annotations__
+            if not library_version(module_name):
+                content += [(home, *item) for item in annotated_names(function).items()]
         closure = tuple(map(self._home, own_cells.values()))
         arguments = (function.__code__, home, function.__name__, closure)
         return _new_function, arguments, (attributes, content), None, None, _fill
@@ -206,54 +245,20 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.classes.append(cls)
         # With its tracking id, loading in this process would overwrite the user's own class.
         build, (*arguments, _, extra), (members, slots), *rest = reduction
-        members = {name: value for name, value in members.items() if name != "__pydantic_parent_namespace__"}
-        if hasattr(cls, "__pydantic_parent_namespace__"):
+        # cloudpickle sorts them, but the order shows in `vars(cls)`.
+        members = {name: members[name] for name in vars(cls) if name in members} | members
+        if "__pydantic_parent_namespace__" in members:
             members["__pydantic_parent_namespace__"] = None
-        return (build, (*arguments, None, extra), (members, slots), *rest)
-
-
-def _reduce_special(value: Any) -> Reduction | None:
-    """Objects that pickle refuses or names, although the fingerprint takes them."""
-    names = rules.type_names(type(value))
-    if names[0] in _NEW_LOCKS:
-        return _new_lock, (names[0],)
-    if names[0] == "functools._lru_cache_wrapper" and not is_library_name(value):
-        return _memoise, (value.__wrapped__, value.cache_parameters())
-    if any(name in rules.PROGRESS_BARS for name in names):
-        return _silent_progress_bar, ()
-    if any(name in rules.LOCKS for name in names):
-        return type(value), (getattr(value, "_initial_value", 64),) if "threading.Semaphore" in names else ()
-    if "_thread._local" in names:
-        return type(value), (), (vars(value), []), None, None, _fill
-    if names[0] == "_struct.Struct":
-        return struct.Struct, (value.format,)
-    if names[0] == "weakref.ReferenceType":
-        return functools.partial, (_same, value())
-    if value is os.environ:
-        return getattr, (os, "environ")
-    if names[0] in ("builtins.method", "builtins.builtin_function_or_method"):
-        if module := rules.global_generator(value.__self__):
-            return getattr, (sys.modules[module], value.__name__)
-        if value.__self__ is os.environ:
-            return getattr, (os.environ, value.__name__)
-    return None
-
-
-def _plain_annotations(annotations: dict[str, Any]) -> dict[str, Any]:
-    # Annotations are not hashed, so they must not drag in classes that the code never uses.
-    return {name: hint if isinstance(hint, str) or is_library_name(hint) else Any for name, hint in annotations.items()}
-
-
-def _same(value: Any) -> Any:
-    return value
+        content = []
+        if module is not None and is_user_module(module):
+            named = {cls.__name__: cls} if vars(module).get(cls.__name__) is cls else {}
+            named |= annotated_names(cls) if self._keeps_annotations else {}
+            content = [(self._home(vars(module)), *item) for item in named.items()]
+        return build, (*arguments, None, extra), (rest[-1], (members, slots), content), None, None, _fill_class
 
 
 def _new_cell() -> CellType:
     return CellType()
-
-
-def _new_lock(kind: str) -> Any:
-    return _NEW_LOCKS[kind]()
 
 
 def _new_function(code: CodeType, home: ModuleType, name: str, closure: tuple[CellType, ...]) -> FunctionType:
@@ -269,16 +274,12 @@ def _fill(target: Any, state: tuple[dict[str, Any], list[tuple[Any, str, Any]]])
             setattr(home, "cell_contents" if isinstance(home, CellType) else name, value)
 
 
+def _fill_class(cls: type, state: tuple[Callable[..., Any], Any, list[Any]]) -> None:
+    set_members, members, content = state
+    set_members(cls, members)
+    _fill(cls, ({}, content))
+
+
 def _register_all(dispatcher: Any, registry: dict[type, Any]) -> None:
     for kind, implementation in registry.items():
         dispatcher.register(kind, implementation)
-
-
-def _memoise(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
-    return functools.lru_cache(**parameters)(function)
-
-
-def _silent_progress_bar() -> Any:
-    from tqdm import tqdm
-
-    return tqdm(disable=True)

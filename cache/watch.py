@@ -4,13 +4,16 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, wraps
-from types import CodeType, FrameType
+from inspect import isroutine
+from pkgutil import resolve_name
+from types import CodeType, FrameType, ModuleType
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 from oncemap.cache.fingerprint.origins import is_library_file
-from oncemap.cache.inputs import Input, InputKind, observe
+from oncemap.cache.inputs import ALL_NAMES, Input, InputKind, observe
 
 # The name under which the globals of a snapshot's functions hold their watcher.
 WATCHER_GLOBAL = "__oncemap_watcher__"
@@ -24,7 +27,15 @@ _EVENTS: dict[str, InputKind] = {
 _DEVICES = ("/proc/", "/sys/", "/dev/")
 _NOT_FILE_NAMES = ("", ":memory:")
 # What these open is not data: modules, and source lines for warnings.
-_MACHINERY = ("importlib._bootstrap", "_frozen_importlib", "zipimport", "linecache", "oncemap.cache")
+_MACHINERY = (
+    "importlib._bootstrap",
+    "_frozen_importlib",
+    "zipimport",
+    "warnings",
+    "traceback",
+    "inspect",
+    "oncemap.cache",
+)
 # These look at a variable or a file's status on their caller's behalf.
 _GO_BETWEENS = ("os", "posixpath", "genericpath", "pathlib", "collections.abc", "_collections_abc")
 
@@ -39,6 +50,7 @@ class Watcher:
         self.memoising: Collection[CodeType] = ()
         self.named_files: Collection[str] = ()
         self.looks_around = False
+        self.readers: Collection[str] = ()  # library functions, such as "cv2.imread", that may open a file unseen
         self._seen: dict[tuple[InputKind, str], Input] = {}
         # What a memoising function read also decides later calls, which read nothing.
         self._lasting: dict[tuple[InputKind, str], Input] = {}
@@ -54,10 +66,8 @@ class Watcher:
             self._named = [observe("file", name) for name in self.named_files if os.path.isfile(name)]
         thread = threading.get_ident()
         with ExitStack() as stack:
-            if self.looks_around:
-                stack.enter_context(_patching)
-                stack.enter_context(_spying(os, "stat", "status", 0))
-                stack.enter_context(_spying(type(os.environ), "__getitem__", "variable", 1))
+            if self.looks_around or self.readers:
+                stack.enter_context(self.spying())
             outer = self._outer = _running.get(thread)
             _running[thread] = self
             try:
@@ -66,6 +76,30 @@ class Watcher:
                 del _running[thread]
                 if outer is not None:
                     _running[thread] = outer
+
+    @contextmanager
+    def spying(self) -> Iterator[None]:
+        environment = type(os.environ)
+        spies: list[tuple[Any, str, InputKind, int | str]] = (
+            [
+                (os, "stat", "status", 0),
+                (os, "readlink", "link", 0),
+                (os, "getcwd", "directory", "."),
+                (environment, "__getitem__", "variable", 1),
+                (environment, "__iter__", "variable", ALL_NAMES),
+            ]
+            if self.looks_around
+            else []
+        )
+        for reader in self.readers:
+            module, _, name = reader.rpartition(".")
+            with suppress(ImportError, AttributeError, ValueError):
+                if isinstance(owner := resolve_name(module), ModuleType) and isroutine(getattr(owner, name)):
+                    spies.append((owner, name, "file", 0))
+        with _patching, ExitStack() as stack:
+            for spy in spies:
+                stack.enter_context(_spying(*spy))
+            yield
 
     def take_inputs(self) -> list[Input]:
         """What the calls since the last take depend on."""
@@ -124,12 +158,17 @@ def _report(frame: FrameType | None, kind: InputKind, name: Any, writing: bool =
         callers.append(frame.f_code)
         frame = frame.f_back
     if watcher is not None:
-        watcher.note(kind, os.fsdecode(name), any(code in watcher.memoising for code in callers), writing)
+        lasting = any(code in watcher.memoising or code.co_filename.endswith("linecache.py") for code in callers)
+        watcher.note(kind, os.fsdecode(name), lasting, writing)
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     if _running and (kind := _EVENTS.get(event)):
         name = "." if arguments[0] is None else arguments[0]
+        if event == "sqlite3.connect":
+            # The name may be a URI, and the latest commits may still be in the log beside the file.
+            name = unquote(urlsplit(name).path) if str(name).startswith("file:") else os.fsdecode(name)
+            _report(sys._getframe(1), kind, f"{name}-wal")
         flags = arguments[2] if event == "open" else 0
         _report(sys._getframe(1), kind, name, writing=bool(flags & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL)))
 
@@ -140,8 +179,11 @@ def _install_audit_hook() -> None:
 
 
 @contextmanager
-def _spying(owner: Any, attribute: str, kind: InputKind, position: int) -> Iterator[None]:
-    """Python has no audit event for these. Only user code counts: libraries read many for their own ends."""
+def _spying(owner: Any, attribute: str, kind: InputKind, argument: int | str) -> Iterator[None]:
+    """Python has no audit event for these. Only user code counts: libraries read many for their own ends.
+
+    `argument` is the position of the name among the call's arguments, or the name itself.
+    """
     original: Callable[..., Any] = getattr(owner, attribute)
 
     @wraps(original)
@@ -149,8 +191,11 @@ def _spying(owner: Any, attribute: str, kind: InputKind, position: int) -> Itera
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and _is_go_between(str(frame.f_globals.get("__name__"))):
             frame = frame.f_back
-        if frame is not None and WATCHER_GLOBAL in frame.f_globals and len(args) > position:
-            _report(frame, kind, args[position])
+        if frame is not None and WATCHER_GLOBAL in frame.f_globals:
+            for name in [argument] if isinstance(argument, str) else args[argument : argument + 1]:
+                # What a reader gets may be the content, or a model's name on a hub.
+                if kind != "file" or (isinstance(name, str | os.PathLike) and _exists(name)):
+                    _report(frame, "listing" if kind == "file" and os.path.isdir(name) else kind, name)
         return original(*args, **kwargs)
 
     setattr(owner, attribute, spy)
@@ -158,6 +203,12 @@ def _spying(owner: Any, attribute: str, kind: InputKind, position: int) -> Itera
         yield
     finally:
         setattr(owner, attribute, original)
+
+
+def _exists(name: Any) -> bool:
+    with suppress(ValueError):
+        return os.access(name, os.F_OK)
+    return False
 
 
 def _is_go_between(module: str) -> bool:

@@ -71,7 +71,6 @@ class EmbeddedRay:
         if self._address is None:
             self._address = os.read(self._reply, 1024).decode() if self.is_ready(_START_SECONDS) else ""
         if not self._address:
-            self.stop()
             self._log.seek(0)
             raise WorkerError(
                 f"Ray did not start:\n{self._log.read().decode(errors='replace')[-2000:]}\n"
@@ -90,3 +89,4 @@ class EmbeddedRay:
                 os.killpg(self._head.pid, signal.SIGKILL)
             self._head.communicate()
             shutil.rmtree(self._folder, ignore_errors=True)
+        self._log.close()

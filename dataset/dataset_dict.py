@@ -39,17 +39,11 @@ class DatasetDict(dict[str, Dataset]):
         self, function: Any = None, *args: Any, with_split: bool = False, cache_file_names: Any = None, **options: Any
     ) -> "DatasetDict":
         """With `with_split`, the function also gets the split's name, as its last positional argument."""
-        return DatasetDict(
-            (
-                split,
-                dataset.map(
-                    _WithSplit(function, split) if with_split else function,
-                    *args,
-                    **options | {"cache_file_name": (cache_file_names or {}).get(split)},
-                ),
-            )
-            for split, dataset in self.items()
-        )
+        results = DatasetDict()
+        for split, dataset in self.items():
+            options["cache_file_name"] = (cache_file_names or {}).get(split)
+            results[split] = dataset.map(_WithSplit(function, split) if with_split else function, *args, **options)
+        return results
 
     def shuffle(self, seeds: Any = None, seed: Any = None, generators: Any = None, **options: Any) -> "DatasetDict":
         """Takes one seed for all splits, or a dict of them."""

@@ -1,7 +1,7 @@
 """The forms in which rows are handed out: Python values, NumPy, torch, pandas, Polars or Arrow."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import Any
 
@@ -72,6 +72,10 @@ class Format:
             batch = self.batch(columns)
             return batch if ELEMENT in columns else as_dicts(batch, count)
         if self.gives_dicts:
+            if self.type == "numpy":
+                # A number by itself keeps its precision.
+                doubles = {name for name, column in columns.items() if column.type == pa.float64()}
+                self = replace(self, keeping_dtype=self.keeping_dtype | doubles)
             return as_dicts({name: list(values) for name, values in self.batch(columns).items()}, count)
         # A transform may pad to the longest of its batch, so a row is a batch of its own.
         singles = [self.batch({name: column.slice(at, 1) for name, column in columns.items()}) for at in range(count)]

@@ -36,7 +36,7 @@ class Derived(Ref):
 
     def read(self, reader: Reader, kind: pa.DataType) -> pa.ChunkedArray:
         place = self.children[0].read(reader, kind).to_pylist()[0]
-        text = place and f"made from {place.removeprefix('made from ').rpartition(', ')[0] or place}"
+        text = place if not place or place.startswith("made from ") else f"made from {place.rpartition(', ')[0]}"
         return pa.chunked_array([[text] * self.num_rows], kind)
 
     def _slice(self, start: int, stop: int) -> Ref:

@@ -14,6 +14,10 @@ def other(library, ds, k):
     return ds.map(lambda row: {"n": row["n"] + 100}).take(k + 1)
 
 
+def unbatched(window):
+    return [{name: window[name][at] for name in ("n", "word", "maybe")} for at in range(len(window["n"]))]
+
+
 def rename_and_back(ds):
     return ds.rename_column("n", "m").map(lambda row: {"m": row["m"] + 1}).rename_columns({"m": "n"})
 
@@ -38,9 +42,10 @@ LIKE_DATASETS = {
     "repeat": lambda library, ds, k: ds.repeat(2),
     "rename": lambda library, ds, k: rename_and_back(ds),
     "select columns": lambda library, ds, k: ds.select_columns(["word", "maybe", "n"]),
-    "flatten": lambda library, ds, k: ds.flatten(),
     "flatten indices": lambda library, ds, k: ds.flatten_indices(),
-    "cast": lambda library, ds, k: ds.cast_column("n", library.Value("int32" if k % 2 else "int64")),
+    "cast": lambda library, ds, k: ds.cast(
+        library.Features(ds.features | {"n": library.Value("int32" if k % 2 else "int64")})
+    ),
     "concatenate": lambda library, ds, k: library.concatenate_datasets([ds, other(library, ds, k)]),
     "interleave": lambda library, ds, k: library.interleave_datasets(
         [ds, other(library, ds, k)],
@@ -51,6 +56,8 @@ LIKE_DATASETS = {
 }
 
 OURS_ONLY = {
+    # After a concatenation, `flatten` in `datasets` loses the columns that it should make.
+    "flatten": lambda library, ds, k: ds.flatten(),
     "buffered shuffle": lambda library, ds, k: ds.shuffle(k, buffer_size=k + 1),
     "random map": lambda library, ds, k: ds.random_map(lambda row, rng: row | {"n": int(rng.integers(13))}, seed=k),
     "flat map": lambda library, ds, k: ds.flat_map(lambda row: [row] * (row["n"] % 3)),
@@ -63,7 +70,7 @@ OURS_ONLY = {
     ),
     "enumerate": lambda library, ds, k: ds.enumerate(k).map(lambda at, row: row | {"at": at}),
     "zip": lambda library, ds, k: ds.zip(ds.skip(k)).map(lambda first, second: first | {"n": second["n"]}),
-    "window": lambda library, ds, k: ds.zip().window(k + 1, 2).flat_map(lambda window: window[::-1]),
+    "window": lambda library, ds, k: ds.window(k + 1, 2).flat_map(lambda window: unbatched(window)[::-1]),
     "group": lambda library, ds, k: ds.group_by_window(lambda row: row["n"] % 3, lambda key, window: window, k + 1),
     "interleave rows": lambda library, ds, k: ds.interleave(lambda row: [row] * (row["n"] % 3), k + 1, 2),
     "scan": lambda library, ds, k: ds.scan(0, lambda total, row: (total + row["n"], row | {"total": total})),

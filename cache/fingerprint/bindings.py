@@ -61,13 +61,35 @@ def bindings(function: FunctionType) -> Iterator[Binding]:
     """One for each reference of the function's code, in order; then its whole module, if it can reach that."""
     references = summarise(function.__code__).references
     namespace = function.__globals__
+    reaches_all = any(ref.source in _NAMESPACE_READERS and ref.source not in namespace for ref in references)
     for reference in references:
         binding = _bind(function, reference)
         _look_through_modules(binding)
-        yield binding
-    if any(ref.source in _NAMESPACE_READERS and ref.source not in namespace for ref in references):
+        is_registry = binding.value is sys.modules or (
+            is_sys(binding.value) and Access(False, "modules") in binding.path
+        )
+        reaches_all |= is_registry and any(ref.source == "__name__" for ref in references)
+        yield (
+            Binding(binding.label, LibraryName("sys"), (Access(False, "modules"),), hops=binding.hops)
+            if is_registry
+            else binding
+        )
+    if reaches_all:
         for name, value in module_content(namespace).items():
             yield Binding(name, value, (Access(True, name),), hops=[(namespace, name, value)])
+
+
+def is_sys(value: object) -> bool:
+    return value is sys or (isinstance(value, LibraryName) and value.module == "sys")
+
+
+def annotated_names(owner: Any) -> dict[str, Any]:
+    """The globals that the annotations of a class or a function name in strings."""
+    module = sys.modules.get(owner.__module__)
+    namespace = getattr(owner, "__globals__", None) or getattr(module, "__dict__", {})
+    hints = owner.__annotations__ if isinstance(owner, FunctionType) else vars(owner).get("__annotations__", {})
+    texts = [hint if isinstance(hint, str) else " ".join(re.findall("'(.*?)'", repr(hint))) for hint in hints.values()]
+    return {name: namespace[name] for name in re.findall(r"\w+", " ".join(texts)) if name in namespace}
 
 
 def cells(function: FunctionType) -> dict[str, CellType]:

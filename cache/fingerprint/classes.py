@@ -1,8 +1,10 @@
 """What decides how one of the user's classes behaves."""
 
+from functools import partial
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
+from oncemap.cache.fingerprint.bindings import annotated_names
 from oncemap.cache.fingerprint.rules import IfMentioned
 
 # Counted only if some code asks for them.
@@ -29,6 +31,9 @@ _METHODS = (FunctionType, staticmethod, classmethod, property)
 
 
 def class_content(cls: type) -> list[Any]:
+    if vars(cls).get("__pydantic_complete__") is False:
+        # It refers to a class that was defined after it, and would finish itself on first use.
+        cls.model_rebuild(raise_errors=False)  # type: ignore[attr-defined]
     members = {
         name: member
         for name, member in vars(cls).items()
@@ -38,12 +43,13 @@ def class_content(cls: type) -> list[Any]:
     }
     # Methods can move. The order of other attributes can show, as with an enum's members.
     methods = {name: members.pop(name) for name in sorted(members) if isinstance(members[name], _METHODS)}
-    # A library that is handed the class may build a schema from its descriptions and annotations.
-    is_schema = "__pydantic_fields__" in members
-    descriptive = [
-        IfMentioned((name, "model_json_schema") if is_schema else (name,), lambda name=name: vars(cls).get(name), True)
-        for name in _DESCRIPTIVE
+    descriptive = [IfMentioned((name,), partial(vars(cls).get, name), True) for name in _DESCRIPTIVE]
+    descriptive += [
+        IfMentioned((), partial(annotated_names, cls), True),
+        IfMentioned(("__dict__",), lambda: [name for name in vars(cls) if name not in _DERIVED], True),
     ]
+    if "__total__" in members:
+        members["__annotations__"] = cls.__annotations__  # They are all that a TypedDict is.
     subclasses = IfMentioned(("__subclasses__",), lambda: type.__subclasses__(cls), is_indirect=True)
     # The name shows in the repr of dataclasses and enums.
     return [cls.__name__, type(cls), cls.__bases__, members, methods, *descriptive, subclasses]

@@ -1,6 +1,7 @@
 """A function's code without what cannot change its results, and the outside names that it uses."""
 
 import marshal
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -13,6 +14,8 @@ from oncemap.cache.fingerprint.bytecode import VARIABLE_LOADS, Access, Op, Scope
 
 # *args, **kwargs, generator, coroutine, iterable coroutine, async generator
 _MEANINGFUL_FLAGS = 0x04 | 0x08 | 0x20 | 0x80 | 0x100 | 0x200
+_FRAME_READERS = ("locals", "vars", "eval", "exec")
+_QUOTED_NAME = re.compile(r"(?<![\w@])@([^\W\d]\w*)")
 
 
 class Import(NamedTuple):
@@ -70,9 +73,19 @@ class _Summariser:
         if "__class__" in code.co_freevars:
             # `super()` reads this cell without loading it.
             self._refer(Reference("cell", "__class__", ()))
+        form += self._names_in_sight()
         # Version 2 has no back-references, which would follow object identity.
         self.summary.digest = digest_bytes(marshal.dumps(form, 2))
         self.summary.references = list(self._references)
+
+    def _names_in_sight(self) -> list[Any]:
+        """The names of variables, if the code can reach them by name: `locals()`, or "@limit" in a pandas query."""
+        quoted = sorted({name for text in self.summary.strings for name in _QUOTED_NAME.findall(text)})
+        for name in quoted:
+            self._refer(Reference("global", name, ()))
+        variables = [name for _, name in self._variables]
+        reads_frame = any(ref.kind == "global" and ref.source in _FRAME_READERS for ref in self._references)
+        return [variables] if reads_frame or not set(quoted).isdisjoint(variables) else []
 
     def _canonical(self, scope: Scope) -> list[Any]:
         code, ops = scope.code, scope.ops

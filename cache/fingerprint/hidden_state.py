@@ -87,7 +87,7 @@ def find_hidden_state(found: Fingerprint) -> HiddenState:
         state.memoising += [use.scope.code for use in writes]
         if len(writes) == len(place_uses):
             state.discarded.append(name)
-        elif not all(_fills_a_memo(write, place_uses, tests) for write in writes):
+        elif not _is_scratch(place_uses) and not all(_fills_a_memo(write, place_uses, tests) for write in writes):
             state.carried.append(name)
     return state
 
@@ -147,7 +147,7 @@ def _uses_in(function: FunctionType, scope: Scope, receiver: Any) -> Iterator[tu
     self_name = code.co_varnames[0] if code.co_argcount and receiver is not Unbound else None
     for index, op in enumerate(ops):
         owner: Any
-        if is_captured(op, scope):
+        if is_captured(op, scope) and op.name != "LOAD_NAME":
             owner = cells(function)[op.arg] if op.is_variable else function.__globals__
             value = content_of(owner) if op.is_variable else owner.get(op.arg, Unbound)
         elif op.is_variable and op.arg == self_name and scope.owners[op.arg] == 0:
@@ -224,6 +224,13 @@ def _classify(ops: Sequence[Op], at: int, value: Any) -> list[_How]:
         if depth < 1:
             break
     return [_How.READ]
+
+
+def _is_scratch(uses: list[_Use]) -> bool:
+    """Whether one function alone uses the place, and always sets it before anything else."""
+    first = min(uses, key=lambda use: use.at)
+    is_local = all(use.scope.code is first.scope.code for use in uses)
+    return is_local and first.how is _How.ASSIGN and not any(op.is_jump for op in first.scope.ops[: first.at])
 
 
 def _fills_a_memo(write: _Use, uses: list[_Use], tests: list[_Use]) -> bool:

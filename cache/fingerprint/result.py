@@ -51,6 +51,7 @@ class Fingerprint:
     mutables: list[tuple[str, Any]] = field(default_factory=list)  # label, container or object of the user's own
     words: set[str] = field(default_factory=set)  # strings and attribute names
     paths: set[str] = field(default_factory=set)  # constants and variables that might name a file
+    introspects: bool = False  # Whether something may read annotations and docstrings.
     indirect: list[Any] = field(default_factory=list)  # modules and classes that are only found at run time
 
     def absorb(self, other: "Fingerprint") -> None:
@@ -60,6 +61,7 @@ class Fingerprint:
         self.functions += [function for function in other.functions if function not in self.functions]
         self.instances += other.instances
         self.mutables += other.mutables
+        self.introspects |= other.introspects
         self.words |= other.words
         self.paths |= other.paths
         self.indirect += other.indirect

@@ -80,7 +80,9 @@ def _rule(*names: str) -> Callable[[Rule], Rule]:
     return add
 
 
-@_rule(*LOCKS, *PROGRESS_BARS, "logging.Logger", "logging.LoggerAdapter", "loguru._logger.Logger")
+@_rule(
+    *LOCKS, *PROGRESS_BARS, "logging.Logger", "logging.LoggerAdapter", "loguru._logger.Logger", "rich.console.Console"
+)
 def _stateless(value: Any) -> Essence:
     return ()
 
@@ -202,6 +204,20 @@ def _forward_reference(reference: Any) -> Essence:
 def _pydantic_decorator(decorator: Any) -> Essence:
     # Its `cls_ref` holds an address.
     return (decorator.cls_var_name, decorator.func, decorator.info)
+
+
+@_rule("pydantic._internal._validate_call.ValidateCallWrapper")
+def _pydantic_call(wrapper: Any) -> Essence:
+    return (wrapper.function, wrapper.config_wrapper.config_dict, wrapper.validate_return)
+
+
+@_rule("sklearn.base.BaseEstimator")
+def _estimator(estimator: Any) -> Essence:
+    # A text vectorizer remembers the address of its stop words.
+    return (
+        type(estimator),
+        {name: value for name, value in estimator.__getstate__().items() if name != "_stop_words_id"},
+    )
 
 
 @_rule("numpy.ndarray")

@@ -18,9 +18,11 @@ from oncemap.cache.fingerprint.bindings import (
     Binding,
     LibraryName,
     Unbound,
+    annotated_names,
     bindings,
     cells,
     content_of,
+    is_sys,
     is_user_module,
     module_content,
     plain_member,
@@ -35,8 +37,25 @@ _IMMUTABLE_TYPE = 1 << 8  # in `type.__flags__`; only compiled classes have it
 _CONTAINERS = (list, dict, set, deque)
 _MAX_MUTABLES = 256
 _MAX_NOTED_STRINGS = 256  # of one container; larger ones are data, not names
-_INTROSPECTION = ("inspect.", "builtins.locals", "builtins.vars", "builtins.eval", "typing.get_type_hints")
-_DYNAMIC_IMPORTS = ("importlib.import_module", "builtins.__import__")
+_INTROSPECTION = (
+    "inspect.",
+    "builtins.locals",
+    "builtins.vars",
+    "builtins.eval",
+    "typing.get_type_hints",
+    # These act on the annotations or docstrings of what they are given.
+    "pydantic",
+    "msgspec",
+    "cattr",
+    "dacite",
+    "marshmallow_dataclass",
+    "typeguard",
+    "beartype",
+    "langchain",
+    "transformers.utils.get_json_schema",
+    "transformers.utils.chat_template_utils",
+)
+_DYNAMIC_IMPORTS = ("importlib.import_module", "builtins.__import__", "sys.modules")
 
 
 def examine(value: object, name: str | None = None, in_full: bool = False) -> Fingerprint:
@@ -256,6 +275,7 @@ class Walker:
     def _define_function(self, function: FunctionType) -> None:
         code, module = function.__code__, function.__globals__.get("__name__")
         is_library_code = bool(library_version(module))
+        self._library_depth += is_library_code
         with self._part(None if is_library_code else _public_name(module, code.co_qualname)):
             if is_library_code:
                 # Such as a decorator's wrapper: the version covers its code, but not what it holds.
@@ -267,8 +287,10 @@ class Walker:
             self.visit(function.__defaults__, "defaults")
             self._visit_dict(function.__kwdefaults__ or {}, attributes=True)
             self._visit_dict(vars(function), attributes=True)
+        self._library_depth -= is_library_code
         for name in ("__name__", "__qualname__", "__module__", "__doc__", "__annotations__"):
             self.visit(rules.IfMentioned((name,), lambda name=name: getattr(function, name), True))
+        self.visit(rules.IfMentioned((), partial(annotated_names, function), True))
 
     def _visit_code(self, function: FunctionType) -> None:
         summary = summarise(function.__code__)
@@ -294,6 +316,9 @@ class Walker:
         if isinstance(value, LibraryName) or (isinstance(value, ModuleType) and not is_user_module(value)):
             module = value.module if isinstance(value, LibraryName) else value.__name__
             self._library(module, "".join(map(str, path)).lstrip("."))
+            if is_sys(value) and (not path or path[0].key == "argv"):
+                with self._part("sys.argv"):
+                    self._visit_items("list", sys.argv)
             return
         name = _public_name(home, label.removeprefix("global ")) if label.startswith("global ") else label
         depth = len(self.trail)
@@ -313,13 +338,16 @@ class Walker:
 
     def _take_optional(self) -> bool:
         """Adds what counts only because some code mentions it. That may bring in more code."""
-        introspects = any(name.startswith(_INTROSPECTION) for name in self.found.library_names)
+        found = self.found
+        found.introspects = "tools" in found.words or any(
+            name.startswith(_INTROSPECTION) for name in found.library_names
+        )
         optional, self._optional = self._optional, []
         taken = False
         for position, (item, trail) in enumerate(optional):
             if (
                 not self.found.words.isdisjoint(item.words)
-                or (item.if_introspected and introspects)
+                or (item.if_introspected and found.introspects)
                 or (item.if_keywords_spread and self._spreads_keywords)
             ):
                 self.trail, taken = trail, True

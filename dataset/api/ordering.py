@@ -136,9 +136,12 @@ class Ordering(MappingRows):
             raise ValueError(
                 "reverse needs one value or one for each column; null_placement is 'at_start' or 'at_end'."
             )
-        keys = [(name, "descending" if flag else "ascending") for name, flag in zip(names, reversals, strict=True)]
+        keys = [
+            (name, "descending" if flag else "ascending", placement)
+            for name, flag in zip(names, reversals, strict=True)
+        ]
         cache = self._settings.cache
-        return self._transform(Index(lambda content, epoch: orders.sorted_order(content, keys, placement, cache)))
+        return self._transform(Index(lambda content, epoch: orders.sorted_order(content, keys, cache)))
 
     def drop_duplicates(self, columns: Names | None = None, num_proc: int | None = None) -> Self:
         """Keeps the first of the rows that agree in these columns, or by default in all.

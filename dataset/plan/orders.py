@@ -38,24 +38,24 @@ def check_position(position: int, num_rows: int) -> None:
         raise IndexError(f"There is no row {position:,}: the dataset has {num_rows:,} rows.")
 
 
-def sorted_order(content: BlockList, keys: Sequence[tuple[str, str]], null_placement: str, cache: Cache) -> Indices:
-    """Stable. Only the key columns are read."""
+def sorted_order(content: BlockList, keys: Sequence[tuple[str, str, str]], cache: Cache) -> Indices:
+    """Each key is a column, an order and where nulls go. It is stable. Only the key columns are read."""
     import pyarrow.compute as pc
 
-    names = [name for name, _ in keys]
+    names = [name for name, _, _ in keys]
     content.require(names, "sort")
     if nested := [name for name in names if is_mutable(content.kinds[name])]:
         raise TypeError(f"Cannot sort by {nested[0]!r}, whose values are nested or of mixed types.")
     is_cached = content.num_rows >= _MIN_CACHED_ROWS and content.caches
     if is_cached:
-        key = key_of("sort", keys, null_placement, [content.column_identity(name) for name in names])
+        key = key_of("sort", keys, [content.column_identity(name) for name in names])
         if stored := cache.get_record("steps", key, Object):
             try:
                 return to_numpy(from_ipc(cache.get_object(stored.digest)).chunk(0))
             except MissingObjectError:
                 pass
     table = pa.table(read_columns(content, names))
-    order = to_numpy(pc.sort_indices(table, sort_keys=keys, null_placement=null_placement)).view(np.int64)
+    order = to_numpy(pc.sort_indices(table, sort_keys=keys)).view(np.int64)
     if is_cached:
         cache.put_record("steps", key, store(from_numpy(order), cache))
     return order

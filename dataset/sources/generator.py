@@ -65,7 +65,7 @@ def _run_shard(settings: Settings, shard: _Shard) -> list[Parsed] | Failure:
     entry: Entry[list[Parsed]] = Entry(settings.cache, "steps", shard.key, list[Parsed])
     function, sandbox, _ = shard.function.load()
     try:
-        with sandbox.watcher.watching(), settings.inside_a_function():
+        with sandbox.installed(), sandbox.watcher.watching(), settings.inside_a_function():
             blocks = list(_blocks(function, settings.cache, _BLOCK_RUNS))
     except Exception as error:
         return Failure.of(error, sandbox.classes)

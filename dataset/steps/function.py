@@ -1,6 +1,7 @@
 """The user's function: studied on the driver, and loaded on a worker."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,8 +11,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from oncemap.cache.digest import digest_stream, key_of
 from oncemap.cache.fingerprint import Part, examine
 from oncemap.cache.fingerprint.hidden_state import Tripwire, find_hidden_state
-from oncemap.cache.fingerprint.origins import library_version
+from oncemap.cache.fingerprint.origins import PYTHON, library_version
 from oncemap.cache.storage import FileVersion, Storage, locate, public_url
+from oncemap.cache.watch import Watcher
 from oncemap.settings import Settings
 from oncemap.steps import randomness
 
@@ -19,8 +21,27 @@ if TYPE_CHECKING:
     from oncemap.cache.snapshot import Sandbox
 
 _LOOKING_AROUND = frozenset(
-    {"environ", "getenv", "expandvars", "exists", "isfile", "isdir", "is_file", "is_dir", "getsize", "stat"}
+    {
+        "environ",
+        "getenv",
+        "expandvars",
+        "exists",
+        "isfile",
+        "isdir",
+        "is_file",
+        "is_dir",
+        "getsize",
+        "stat",
+        "abspath",
+        "absolute",
+        "realpath",
+        "resolve",
+        "getcwd",
+        "cwd",
+        "readlink",
+    }
 )
+_READER = re.compile(r"[\w.]+\.(\w*(read|load)(?!s$)\w*|scan_\w+|open\w*|memory_map|input_stream)")
 _MAX_PATH_LENGTH = 1024
 
 
@@ -110,9 +131,19 @@ class StudiedFunction:
             found.mutables,
             self.state.changed,
         )
-        payload, classes = take_snapshot(cargo, self.name, self.callable)
+        payload, classes = take_snapshot(cargo, self.name, self.callable, found.introspects)
+        readers = [
+            n
+            for n in sorted(found.library_names)
+            if _READER.fullmatch(n) and library_version(n.partition(".")[0]) != PYTHON
+        ]
+        generators = randomness.generators_used(found.library_names)
         return ShippedFunction(
-            payload, found.libraries, randomness.generators_used(found.library_names), guards_state
+            payload,
+            found.libraries,
+            generators,
+            guards_state,
+            tuple(n for n in readers if not n.startswith("oncemap.")),
         ), classes
 
 
@@ -148,16 +179,21 @@ class ShippedFunction:
     libraries: Mapping[str, str]
     generators: tuple[str, ...]
     guards_state: bool
+    readers: tuple[str, ...]
 
     def load(self) -> LoadedFunction:
         from oncemap.cache.snapshot import load_snapshot
 
         self._check_libraries()
-        cargo, sandbox = load_snapshot(self.payload)
+        early = Watcher()
+        early.readers = self.readers
+        # A reader that the function has imported by name is bound as it loads.
+        with early.spying():
+            cargo, sandbox = load_snapshot(self.payload)
         sandbox.keep_alive = cargo.indirect
         watcher = sandbox.watcher
         watcher.memoising, watcher.named_files = frozenset(cargo.memoising), cargo.named_files
-        watcher.looks_around = cargo.looks_around
+        watcher.looks_around, watcher.readers = cargo.looks_around, self.readers
         return LoadedFunction(
             cargo.function, sandbox, Tripwire(cargo.mutables * self.guards_state, cargo.expected_changes)
         )

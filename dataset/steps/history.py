@@ -41,15 +41,22 @@ class History:
         others = [run for run in self._earlier if run != self._run]
         self._cache.put_record("history", self._key, [self._run, *others][:_MAX_RUNS])
 
-    def reason(self, changed_inputs: Sequence[Input] = ()) -> str:
+    def reason(self, changed_inputs: Sequence[Input] = (), is_anonymous: bool = False) -> str:
         """Empty if nothing like this step has run."""
         differences = [
-            f"{'variable' if item.kind == 'variable' else 'file'} {item.name} changed" for item in changed_inputs
+            f"{item.kind if item.kind in ('variable', 'directory') else 'file'} {item.name} changed"
+            for item in changed_inputs
         ]
         if not differences:
-            if not self._earlier:
+            # A lambda with other code, on other data, is most likely another lambda.
+            alike = [
+                r
+                for r in self._earlier
+                if not is_anonymous or r.parts == self._run.parts or r.columns == self._run.columns
+            ]
+            if not alike:
                 return ""
-            differences = min((_differences(run, self._run) for run in self._earlier), key=len)
+            differences = min((_differences(run, self._run) for run in alike), key=len)
         more = [f"and {len(differences) - _MAX_SHOWN} more"] * (len(differences) > _MAX_SHOWN)
         return ", ".join(differences[:_MAX_SHOWN] + more) or "an earlier run did not finish, or its results are gone"
 

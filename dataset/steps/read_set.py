@@ -72,6 +72,8 @@ class _Analysis:
         ops = [op for scope in all_scopes for op in scope.ops]
         if any(op.name in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_ATTR") and op.arg in _FRAME_READERS for op in ops):
             raise _OutOfSightError
+        if any(op.name == "LOAD_CONST" and isinstance(op.arg, str) and f"@{row}" in op.arg for op in ops):
+            raise _OutOfSightError  # pandas looks it up in the frame
         assigned = {op.arg for op in ops if op.name.startswith(("STORE_", "DELETE_")) and isinstance(op.arg, str)}
         self._unstable = unstable | assigned
         self._arguments = {name: value for name, value in arguments.items() if name != row}

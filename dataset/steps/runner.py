@@ -109,7 +109,9 @@ class _Run:
         name = (step.name, sorted(columns) if step.function_name == "<lambda>" else None)
         history = History(self._settings.cache, name, Run.of(self._function.parts | parameters, columns, source.files))
         history.record()
-        return history.reason(changed_inputs) if step.options.reuse else "load_from_cache_file=False"
+        return (
+            history.reason(changed_inputs, name[1] is not None) if step.options.reuse else "load_from_cache_file=False"
+        )
 
     def _accept(self, piece: Piece, edit: Edit, outcome: Outcome) -> None:
         self._step.assembly.check(self._source.schema, edit)

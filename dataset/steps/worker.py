@@ -195,6 +195,7 @@ class StepWorker:
         changes: list[Change] = []
         error = None
         with (
+            sandbox.installed(),
             sandbox.watcher.watching(),
             job.settings.inside_a_function(),
             pickles_allowed(job.settings.allow_pickle, sandbox.classes),

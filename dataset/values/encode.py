@@ -132,8 +132,7 @@ def _builder_for(kind: type, is_exact: bool) -> Builder:
     if kind is object:
         # Callers mark gaps with such objects, and rely on the error.
         raise unstorable_type(kind)
-    is_array = any(hasattr(kind, name) for name in ("__array__", "__array_interface__"))
-    return _arrays if is_array and not is_exact else _packed
+    return _arrays if hasattr(kind, "__array__") and not is_exact else _packed
 
 
 def _packed(values: Sequence[Any], level: _Level) -> pa.Array:

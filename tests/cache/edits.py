@@ -274,6 +274,63 @@ CHANGES = {
     "folder listing": "import glob\nfn = lambda row: {'v': sorted(glob.glob('d/*'))}\n#: d/«a¦b»",
     "variable": "import os\nos.environ['MODE'] = '«a¦b»'\nfn = lambda row: {'v': os.environ['MODE']}",
     "variable that appears": "import os\n«¦os.environ['MODE'] = 'b'»\nfn = lambda row: {'v': os.getenv('MO' + 'DE', 'a')}",
+    "sys.modules": "from u import fn\n#: u.py\nimport sys\nK = «1¦2»\nfn = lambda row: {'v': getattr(sys.modules[__name__], 'K')}",
+    "command line": "import sys\nsys.argv.append('«a¦b»')\nfn = lambda row: {'v': sys.argv[1]}",
+    "locals by name": "def fn(row):\n  «a, b¦b, a» = 1, 2\n  return {'v': '{a}{b}'.format(**locals())}",
+    "global in a pandas query": "import pandas as pd\nK = «0¦1»\nfn = lambda row: {'v': len(pd.DataFrame({'a': [1]}).query('a > @K'))}",
+    "method order that is read": "class C:\n  «a = lambda: 1; b = lambda: 2¦b = lambda: 2; a = lambda: 1»\nfn = lambda row: {'v': [name for name in vars(C) if len(name) == 1]}",
+    "dataclass sentinel": """
+        from dataclasses import MISSING, dataclass, fields
+        @dataclass
+        class C: x: int«¦ = 1»
+        fn = lambda row: {'v': fields(C)[0].default is MISSING}""",
+    "TypedDict under pydantic": """
+        import pydantic, typing_extensions
+        class T(typing_extensions.TypedDict): k: «int¦float»
+        fn = lambda row: {'v': str(pydantic.TypeAdapter(T).validate_python({'k': '1'}))}""",
+    "alias in a string annotation": """
+        import typing
+        X = «int¦float»
+        class C: k: 'X'
+        fn = lambda row: {'v': str(typing.get_type_hints(C))}""",
+    "pydantic forward reference": """
+        import pydantic
+        class A(pydantic.BaseModel): b: 'B'
+        class B(pydantic.BaseModel): k: int = «1¦2»
+        fn = lambda row: {'v': A(b={}).b.k}""",
+    "validate_call": """
+        import pydantic
+        @pydantic.validate_call
+        def f(x: «int¦float»): return str(x)
+        fn = lambda row: {'v': f('1')}""",
+    "template": "import jinja2\nT = jinja2.Template('«a¦b» {{n}}')\nfn = lambda row: {'v': T.render(n=row['n'])}",
+    "sqlite log": """
+        import sqlite3
+        db = sqlite3.connect('x.db'); db.executescript('pragma journal_mode=wal; create table t(k); insert into t values («1¦2»)')
+        fn = lambda row: {'v': sqlite3.connect('file:x.db?mode=ro', uri=True).execute('select k from t').fetchone()[0]}""",
+    "link that is resolved": """
+        import os, pathlib
+        os.symlink('«a¦b»', 'link')
+        fn = lambda row: {'v': pathlib.Path('link', f'{0}').resolve().read_text()}
+        #: a/0
+        1
+        #: b/0
+        2""",
+    "working folder": """
+        import os
+        os.chdir('«a¦b»')
+        fn = lambda row: {'v': open(os.path.abspath(f'{0}')).read()}
+        #: a/0
+        1
+        #: b/0
+        2""",
+    "linecache": "import linecache\nfn = lambda row: {'v': linecache.getline(f'k{1}', 1)}\n#: k1\n«1¦2»",
+    "file of a row, read by compiled code": """
+        import pandas as pd
+        pd.DataFrame({'k': [«1¦2»]}).to_parquet('p0')
+        fn = lambda row: {'v': int(pd.read_parquet(f'p{0}').k[0])}""",
+    "reader imported by name": "from pyarrow.csv import read_csv\nfn = lambda row: read_csv(f'k{1}').to_pylist()[0]\n#: k1\nv\n«1¦2»",
+    "whole environment": "import os\n«¦os.environ['ZZ'] = 'b'»\nfn = lambda row: {'v': [name for name in os.environ if name == 'ZZ']}",
     "depends_on a folder": """
         import subprocess
         fn = lambda row: {'v': subprocess.getoutput('cat d/*')}
@@ -372,6 +429,10 @@ NO_CHANGES = {
         tok = make_tokenizer()
         «¦tok('a', padding='max_length', truncation=True, max_length=7)»
         fn = lambda row: {'v': tok(row['text'])['input_ids']}""",
+    "fitted vectorizer": """
+        from sklearn.feature_extraction.text import TfidfVectorizer
+        words = TfidfVectorizer().fit(['a cab', 'the cab'])
+        fn = lambda row: {'v': words.transform([row['text']]).toarray()[0].tolist()}""",
     "hook": """
         class Client:
           def __init__(self): self.model = 'm'

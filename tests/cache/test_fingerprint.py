@@ -64,7 +64,7 @@ def test_a_module_under_a_computed_name_is_refused(tmp_path):
         import importlib, oncemap
         oncemap.Dataset.from_dict({"n": [1]}).map(lambda row: {"v": importlib.import_module(f"plug{row['n']}").K})
     """
-    assert "'plug1' is imported under a computed name" in run_script(script, tmp_path, check=False).stderr
+    assert "'plug1' is only found as the function runs" in run_script(script, tmp_path, check=False).stderr
 
 
 def test_nesting_past_the_recursion_limit_is_a_clear_error():

@@ -115,3 +115,22 @@ def test_progress(capsys, monkeypatch, is_terminal):
     oncemap.configure(progress=False)
     Dataset.from_dict({"n": range(12)}).map(lambda row: time.sleep(0.05))
     assert capsys.readouterr().err == ""
+
+
+def test_what_a_script_defines_works_on_workers(tmp_path):
+    (tmp_path / "shapes.py").write_text("class Box: size = 3")
+    script = """
+        import pickle, sys, typing, cachetools, jinja2, oncemap, rich.console, shapes
+        Count = int
+        class Row: n: "Count"
+        @cachetools.cached({})
+        def double(n): return 2 * n
+        saved, template = pickle.dumps(shapes.Box()), jinja2.Template("n={{n}}")
+        console = rich.console.Console(quiet=True)
+        def fn(row):
+            console.print(row["n"])
+            found = [double(row["n"]), pickle.loads(saved).size, typing.get_type_hints(Row)["n"], template.render(row)]
+            return {"v": str([*found, sys.argv[0], getattr(sys.modules["shapes"], "Box").size])}
+        print(oncemap.Dataset.from_dict({"n": [1]}).map(fn, depends_on=[shapes])[0]["v"])
+    """
+    assert run_script(script, tmp_path, ONCEMAP_EXECUTOR="ray").stdout == "[2, 3, <class 'int'>, 'n=1', 'job.py', 3]\n"

@@ -1,5 +1,7 @@
 """Random chains of operations give the rows of the real peers, and the same rows however they are run."""
 
+from itertools import pairwise
+
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -100,9 +102,7 @@ def test_like_grain(tmp_path_factory, chain, tail, block_sizes, is_lazy):
     grain = pytest.importorskip("grain")
     operations, elements = grain_operations(grain), [{"x": x} for x in range(sum(block_sizes))]
     starts = [sum(block_sizes[:at]) for at in range(len(block_sizes) + 1)]
-    ours = in_files(
-        tmp_path_factory.mktemp("grain"), *(elements[a:b] for a, b in zip(starts, starts[1:], strict=False))
-    )
+    ours = in_files(tmp_path_factory.mktemp("grain"), *(elements[a:b] for a, b in pairwise(starts)))
     ours, theirs = (ours.lazy() if is_lazy else ours).seed(42), grain.MapDataset.source(elements).seed(42)
     for name, k in chain + [(name, 0) for name in tail]:
         ours, theirs = operations[name](ours, k), operations[name](theirs, k)

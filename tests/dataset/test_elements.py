@@ -79,7 +79,7 @@ def test_our_transform_classes():
 
     chain = [Pairs(), transforms.MapWithIndex(lambda at, x: [at, x]), transforms.Filter(sum), transforms.Batch(2)]
     assert exactly(list(Dataset.range(3).apply(chain))) == exactly([[np.array([1, 2]), np.array([0, 1])]])
-    with pytest.raises(ValueError, match="(?s)more than max_fan_out=2.*failed on row 3"):
+    with pytest.raises(ValueError, match=r"(?s)more than max_fan_out=2.*failed on row 3"):
         Dataset.range(4).apply(Pairs())
 
 

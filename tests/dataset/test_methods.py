@@ -72,7 +72,9 @@ CALLS = {
     ),
     "pandas": lambda lib, ds: ds.with_format("pandas")[1:3].to_dict("list"),
     "pandas map": lambda lib, ds: (
-        ds.with_format("pandas").map(lambda df: df[df.n > 2][["n"]], batched=True).with_format(None)
+        ds.with_format("pandas")
+        .map(lambda df: df[df.n > 2][["n"]].reset_index(drop=True), batched=True)
+        .with_format(None)
     ),
     "arrow": lambda lib, ds: [ds.with_format("arrow")[0].to_pylist(), ds.with_format("arrow")["n"].to_pylist()],
     "polars": lambda lib, ds: ds.with_format("polars")[:2].to_dicts(),

@@ -56,6 +56,9 @@ HARMLESS = {
     "memo by get": "memo = {}\ndef fn(w):\n  v = memo.get(w)\n  if v is None: v = memo[w] = w * 2\n  return v",
     "memo by except": "memo = {}\ndef fn(w):\n  try: return memo[w]\n  except KeyError: memo[w] = w * 2\n  return memo[w]",
     "lru_cache": "fn = functools.cache(lambda w: w * 2)",
+    "retried": "import tenacity\nfn = tenacity.retry(stop=tenacity.stop_after_attempt(2))(lambda w: w * 2)",
+    "scratch attribute": "class F:\n  def __call__(s, w):\n    s.parts = []\n    s.parts.append(w)\n    return s.parts[0]\nfn = F()",
+    "inner class": "def fn(w):\n  class C: k: int = 1\n  return C.k",
     "local state": "def fn(w):\n  seen = []\n  seen.append(w)\n  return seen",
     "table that is passed on": "T = {'a': 1}\ndef get(t, w):\n  out = []\n  out.append(t.get(w))\n  return out\nfn = lambda w: get(T, w)",
 }

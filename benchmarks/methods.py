@@ -1,0 +1,118 @@
+"""Each method beside its namesake in `datasets`, on a dataset that is loaded already. Run as a module.
+
+Both run in this process, with default settings and an empty cache for each call. Their results must agree.
+"""
+
+import argparse
+import gc
+import itertools
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+
+import oncemap
+from benchmarks.data import Inputs
+
+ROWS_READ = 2000
+
+
+def spread(ds: Any) -> list[int]:
+    return list(np.random.default_rng(0).integers(len(ds), size=ROWS_READ).tolist())
+
+
+METHODS: dict[str, Callable[[Any, Any, Path], Any]] = {
+    "select": lambda lib, ds, out: ds.select(np.arange(len(ds))[::-3]),
+    "select a range": lambda lib, ds, out: ds.select(range(10, 900)),
+    "shuffle": lambda lib, ds, out: ds.shuffle(seed=1),
+    "sort": lambda lib, ds, out: ds.sort("label"),
+    "shard": lambda lib, ds, out: ds.shard(3, 1),
+    "shard, strided": lambda lib, ds, out: ds.shard(3, 1, contiguous=False),
+    "take, skip": lambda lib, ds, out: ds.skip(10).take(500),
+    "repeat": lambda lib, ds, out: ds.repeat(3),
+    "train_test_split": lambda lib, ds, out: ds.train_test_split(seed=1)["test"],
+    "unique": lambda lib, ds, out: ds.unique("label"),
+    "add_column": lambda lib, ds, out: ds.add_column("new", np.arange(len(ds))),
+    "add_item": lambda lib, ds, out: ds.add_item({"id": 1, "text": "", "label": 0}),
+    "remove_columns": lambda lib, ds, out: ds.remove_columns("text"),
+    "rename_column": lambda lib, ds, out: ds.rename_column("text", "body"),
+    "select_columns": lambda lib, ds, out: ds.select_columns("text"),
+    "flatten": lambda lib, ds, out: ds.flatten(),
+    "cast_column": lambda lib, ds, out: ds.cast_column("label", lib.Value("int8")),
+    "class_encode_column": lambda lib, ds, out: ds.class_encode_column("label"),
+    "batch": lambda lib, ds, out: ds.batch(100),
+    "concatenate_datasets": lambda lib, ds, out: lib.concatenate_datasets([ds, ds]),
+    "interleave_datasets": lambda lib, ds, out: lib.interleave_datasets([ds, ds], [0.5, 0.5], seed=1),
+    "shuffle, flatten_indices": lambda lib, ds, out: ds.shuffle(seed=2).flatten_indices(),
+    "filter": lambda lib, ds, out: ds.filter(lambda row: row["label"] > 1),
+    "batched map": lambda lib, ds, out: ds.map(lambda batch: {"size": list(map(len, batch["text"]))}, batched=True),
+    "one row": lambda lib, ds, out: ds[len(ds) // 2],
+    "rows in random order": lambda lib, ds, out: [ds[at] for at in spread(ds)],
+    "a list of rows": lambda lib, ds, out: ds[spread(ds)],
+    "a column": lambda lib, ds, out: ds["label"][:],
+    "iterate": lambda lib, ds, out: sum(row["label"] for row in itertools.islice(ds, 200_000)),
+    "iter": lambda lib, ds, out: sum(batch["label"][0] for batch in ds.iter(256)),
+    "iter as NumPy": lambda lib, ds, out: sum(int(b["id"][0]) for b in ds.with_format("numpy", "id").iter(256)),
+    "to_list": lambda lib, ds, out: ds.to_list()[-1],
+    "to_dict": lambda lib, ds, out: ds.to_dict()["id"][-1],
+    "to_pandas": lambda lib, ds, out: ds.to_pandas().shape,
+    "to_parquet": lambda lib, ds, out: ds.to_parquet(out / "out") > 0,
+    "to_json": lambda lib, ds, out: ds.to_json(out / "out") > 0,
+    "to_csv": lambda lib, ds, out: ds.to_csv(out / "out") > 0,
+    "from_dict": lambda lib, ds, out: lib.Dataset.from_dict({"n": list(range(len(ds))), "s": ["text"] * len(ds)}),
+}
+
+
+def sample(result: Any) -> Any:
+    is_dataset = hasattr(result, "features")
+    return (len(result), result[[0, len(result) // 2, len(result) - 1]]) if is_dataset else result
+
+
+def timed(library: Any, load: Callable[[], Any], method: Any, folder: Path) -> tuple[float, Any]:
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        oncemap.configure(cache=scratch)
+        ds = load()
+        gc.collect()
+        began = time.perf_counter()
+        result = method(library, ds, Path(scratch))
+        seconds, found = time.perf_counter() - began, sample(result)
+    if library is datasets:
+        ds.cleanup_cache_files()
+    return seconds, found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("methods", nargs="*")
+    parser.add_argument("--text", type=Path)
+    parser.add_argument("--inputs", nargs="+", default=["small", "two_million"])
+    parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"))
+    options = parser.parse_args()
+    datasets.disable_progress_bars()
+    oncemap.configure(progress=False)
+    print("| Method | Rows | oncemap, ms | datasets, ms | datasets / oncemap |\n|---|--:|--:|--:|--:|")
+    for name in options.inputs:
+        files = f"{Inputs(options.folder, options.text, 1.0).folder_of(name)}/*.parquet"
+        with tempfile.TemporaryDirectory(dir=options.folder) as kept:
+            theirs = datasets.load_dataset("parquet", data_files=files, split="train", cache_dir=kept)
+            loaders = {oncemap: lambda: oncemap.Dataset.from_parquet(files), datasets: lambda: theirs}  # noqa: B023
+            for method in options.methods or METHODS:
+                rounds = range(5 if len(theirs) < 100_000 else 1)
+                (ours, found), (peer, expected) = (
+                    min((timed(lib, load, METHODS[method], options.folder) for _ in rounds), key=lambda run: run[0])
+                    for lib, load in loaders.items()
+                )
+                if found != expected:
+                    raise SystemExit(f"The results of {method} differ.")
+                print(
+                    f"| {method} | {len(theirs):,} | {ours * 1e3:.1f} | {peer * 1e3:.1f} | {peer / ours:.1f}x |",
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    main()
