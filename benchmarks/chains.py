@@ -84,7 +84,7 @@ def jitter(element: Any, rng: np.random.Generator) -> Any:
 
 
 def consume(batches: Any) -> Callable[[], str]:
-    arrays = [batch["x"] for batch in batches]
+    arrays = [np.array(batch["x"]) for batch in batches]
     return lambda: digest_values([np.concatenate(arrays).tolist()])
 
 

@@ -1,6 +1,8 @@
 """Each method beside its namesake in `datasets`, on a dataset that is loaded already. Run as a module.
 
 Both run in this process, with default settings and an empty cache for each call. Their results must agree.
+`datasets` decodes Parquet when it loads, and oncemap when it first reads, so both are read once beforehand. The
+first line of the table times that.
 """
 
 import argparse
@@ -9,6 +11,7 @@ import itertools
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -76,6 +79,7 @@ def timed(library: Any, load: Callable[[], Any], method: Any, folder: Path) -> t
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         oncemap.configure(cache=scratch)
         ds = load()
+        ds.with_format("arrow")[:]
         gc.collect()
         began = time.perf_counter()
         result = method(library, ds, Path(scratch))
@@ -83,6 +87,18 @@ def timed(library: Any, load: Callable[[], Any], method: Any, folder: Path) -> t
     if library is datasets:
         ds.cleanup_cache_files()
     return seconds, found
+
+
+def best_of(run: Callable[[], tuple[float, Any]]) -> tuple[float, Any]:
+    """Up to five runs, for as long as they take under two seconds together."""
+    runs = [run()]
+    while len(runs) < 5 and sum(seconds for seconds, _ in runs) < 2:
+        runs.append(run())
+    return min(runs, key=lambda each: each[0])
+
+
+def report(method: str, rows: int, ours: float, peer: float) -> None:
+    print(f"| {method} | {rows:,} | {ours * 1e3:.2f} | {peer * 1e3:.2f} | {peer / ours:.1f}x |", flush=True)
 
 
 def main() -> None:
@@ -98,20 +114,24 @@ def main() -> None:
     for name in options.inputs:
         files = f"{Inputs(options.folder, options.text, 1.0).folder_of(name)}/*.parquet"
         with tempfile.TemporaryDirectory(dir=options.folder) as kept:
-            theirs = datasets.load_dataset("parquet", data_files=files, split="train", cache_dir=kept)
+            oncemap.configure(cache=kept)
+            seconds = []
+            for library in (oncemap, datasets):
+                library.Dataset.from_dict({"n": [1]}).to_parquet(f"{kept}/{library.__name__}.parquet")
+                began = time.perf_counter()
+                theirs = library.load_dataset("parquet", data_files=files, split="train", cache_dir=kept)
+                theirs.with_format("arrow")[:]
+                seconds.append(time.perf_counter() - began)
+            report("load and read", len(theirs), *seconds)
             loaders = {oncemap: lambda: oncemap.Dataset.from_parquet(files), datasets: lambda: theirs}  # noqa: B023
             for method in options.methods or METHODS:
-                rounds = range(5 if len(theirs) < 100_000 else 1)
                 (ours, found), (peer, expected) = (
-                    min((timed(lib, load, METHODS[method], options.folder) for _ in rounds), key=lambda run: run[0])
-                    for lib, load in loaders.items()
+                    best_of(partial(timed, library, load, METHODS[method], options.folder))
+                    for library, load in loaders.items()
                 )
                 if found != expected:
                     raise SystemExit(f"The results of {method} differ.")
-                print(
-                    f"| {method} | {len(theirs):,} | {ours * 1e3:.1f} | {peer * 1e3:.1f} | {peer / ours:.1f}x |",
-                    flush=True,
-                )
+                report(method, len(theirs), ours, peer)
 
 
 if __name__ == "__main__":

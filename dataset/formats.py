@@ -12,7 +12,7 @@ from oncemap.cache.fingerprint import fingerprint
 from oncemap.elements import ELEMENT
 from oncemap.values.buffers import to_numpy
 from oncemap.values.convert import as_dicts, list_lengths, to_values
-from oncemap.values.types import holds_json, is_list, is_struct, is_text, mark_of, needs_decoding
+from oncemap.values.types import is_list, is_struct, is_text, needs_decoding
 
 Columns = Mapping[str, pa.ChunkedArray]
 
@@ -101,8 +101,9 @@ def _as_table(columns: Columns, kind: str) -> Any:
 
 def to_pandas(table: pa.Table) -> Any:
     """Values that Arrow holds encoded, and integers with gaps, stay what they are."""
-    special = [f.name for f in table.schema if holds_json(f.type) or mark_of(f.type) or needs_decoding(f.type)]
-    frame = table.drop_columns(special).replace_schema_metadata().to_pandas(integer_object_nulls=True)
+    special = [f.name for f in table.schema if needs_decoding(f.type)]
+    plain = table.drop_columns(special).replace_schema_metadata()
+    frame = plain.to_pandas(integer_object_nulls=any(column.null_count for column in plain.columns))
     for name in special:
         values = import_module("pandas").Series(to_values(table[name]), dtype=object)
         frame.insert(table.column_names.index(name), name, values)

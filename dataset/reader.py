@@ -1,6 +1,9 @@
 """Reads column references, and remembers the latest."""
 
+import functools
+import os
 import sys
+import threading
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,6 +15,7 @@ from oncemap.cache.store import Cache, MissingObjectError
 from oncemap.refs import Object, Ref, Stored, to_ipc
 from oncemap.values.types import pack_type
 
+SHARED_READER_BYTES = 1 << 30
 _MAX_REMEMBERED_COLUMNS = 16_384  # Each may be a memory map, of which a process may have 65,530.
 
 
@@ -19,7 +23,7 @@ class Reader:
     """Not for use by two threads at once."""
 
     def __init__(self, caches: Sequence[Cache], max_bytes: int = sys.maxsize, min_columns: int = 1) -> None:
-        self.caches, self._max_bytes, self._min_columns = caches, max_bytes, min_columns
+        self.caches, self._max_bytes, self.min_columns = caches, max_bytes, min_columns
         self._remembered: OrderedDict[str, tuple[pa.ChunkedArray, int]] = OrderedDict()
         self._bytes = 0
         # The references that the current read needs, so that those in one file can be fetched together.
@@ -49,18 +53,54 @@ class Reader:
         return ref.identity in self._remembered
 
     def remembered(self, ref: Ref, kind: pa.DataType) -> pa.ChunkedArray:
-        column, size = self._remembered.get(ref.identity, (None, 0))
+        column, _ = self._remembered.get(ref.identity, (None, 0))
         if column is not None and column.type == kind:
             self._remembered.move_to_end(ref.identity)
             return column
-        column = ref.read(self, kind)
+        return self._remember(ref, kind, ref.read(self, kind))
+
+    def read_ahead(self, blocks: Sequence[Mapping[str, Ref]], kinds: Mapping[str, pa.DataType]) -> None:
+        """Decodes several blocks at once, in threads, as far as they fit."""
+        from concurrent.futures import ThreadPoolExecutor
+
+        missing = [{name: ref for name, ref in refs.items() if ref.is_encoded and not self.has(ref)} for refs in blocks]
+        missing = [refs for refs in missing if refs]
+        if len(missing) > 1 and sum(ref.nbytes for refs in missing for ref in refs.values()) < self._max_bytes:
+            with ThreadPoolExecutor(pa.cpu_count()) as pool:
+                decoded = list(pool.map(lambda refs: Reader(self.caches).columns(refs, kinds), missing))
+            for refs, columns in zip(missing, decoded, strict=True):
+                for name, ref in refs.items():
+                    self._remember(ref, kinds[name], columns[name])
+
+    def _remember(self, ref: Ref, kind: pa.DataType, column: pa.ChunkedArray) -> pa.ChunkedArray:
         is_mapped = isinstance(ref, Stored) and ref.object.type == kind and ref.object.data is None
         size = 0 if is_mapped else column.get_total_buffer_size()
         self._bytes += size - self._remembered.pop(ref.identity, (None, 0))[1]
         self._remembered[ref.identity] = (column, size)
-        while len(self._remembered) > (self._min_columns if self._bytes > self._max_bytes else _MAX_REMEMBERED_COLUMNS):
+        while len(self._remembered) > (self.min_columns if self._bytes > self._max_bytes else _MAX_REMEMBERED_COLUMNS):
             self._bytes -= self._remembered.popitem(last=False)[1][1]
         return column
+
+
+@functools.cache
+def _shared(process_id: int) -> tuple[Reader, threading.RLock]:
+    return Reader((), SHARED_READER_BYTES), threading.RLock()
+
+
+class shared_reader:
+    """Lends the reader that this process keeps for blocks which are read again and again."""
+
+    def __init__(self, caches: Sequence[Cache], num_columns: int = 1) -> None:
+        self._caches, self._num_columns = caches, num_columns
+        self._reader, self._lock = _shared(os.getpid())
+
+    def __enter__(self) -> Reader:
+        self._lock.acquire()
+        self._reader.caches, self._reader.min_columns = self._caches, 2 * self._num_columns
+        return self._reader
+
+    def __exit__(self, *error: object) -> None:
+        self._lock.release()
 
 
 def store(array: pa.Array | pa.ChunkedArray, cache: Cache | None) -> Object:

@@ -89,6 +89,7 @@ class Ref:
     num_rows: int
     nbytes: int  # roughly, once read
     children: Sequence["Ref"] = ()
+    is_encoded = False  # Whether reading it is decoding, and not just mapping.
 
     @cached_property
     def identity(self) -> str:

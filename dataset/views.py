@@ -1,10 +1,7 @@
 """References that give the values of others in another order or shape."""
 
-import os
-import threading
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,22 +9,15 @@ import pyarrow as pa
 
 from oncemap.cache.digest import digest_bytes, key_of
 from oncemap.cache.store import Cache, MissingObjectError
-from oncemap.reader import Reader, store
+from oncemap.reader import Reader, shared_reader, store
 from oncemap.refs import Indices, InMemory, Object, Ref, Stored
 from oncemap.values.buffers import from_numpy, list_array
 from oncemap.values.convert import conform_all
 from oncemap.values.types import pack_type
 
-SHARED_READER_BYTES = 512 << 20
-
 
 def _digest_numbers(numbers: Indices) -> str:
     return digest_bytes(np.ascontiguousarray(numbers, np.int64)) if len(numbers) else ""
-
-
-@cache
-def _shared_reader(process_id: int) -> tuple[Reader, threading.RLock]:
-    return Reader((), SHARED_READER_BYTES), threading.RLock()
 
 
 class Gather(Ref):
@@ -41,9 +31,7 @@ class Gather(Ref):
         return pack_type(self._kind), _digest_numbers(self.indices)
 
     def read(self, reader: Reader, kind: pa.DataType) -> pa.ChunkedArray:
-        shared, lock = _shared_reader(os.getpid())
-        with lock:
-            shared.caches = reader.caches
+        with shared_reader(reader.caches) as shared:
             return conform_all(self.children[0].take(shared, self._kind, self.indices).chunks, kind)
 
     def take(self, reader: Reader, kind: pa.DataType, positions: Indices) -> pa.ChunkedArray:

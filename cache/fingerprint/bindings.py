@@ -92,6 +92,17 @@ def annotated_names(owner: Any) -> dict[str, Any]:
     return {name: namespace[name] for name in re.findall(r"\w+", " ".join(texts)) if name in namespace}
 
 
+def imported_by_name(function: FunctionType) -> list[str]:
+    """The constants and globals that are passed straight to `importlib.import_module`."""
+    loads = summarise(function.__code__).imported
+    values = [
+        function.__globals__.get(op.arg) if op.name == "LOAD_GLOBAL" else op.arg
+        for op in loads
+        if op.name in ("LOAD_CONST", "LOAD_GLOBAL")
+    ]
+    return [value for value in values if isinstance(value, str)]
+
+
 def cells(function: FunctionType) -> dict[str, CellType]:
     return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 

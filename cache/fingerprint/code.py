@@ -41,6 +41,7 @@ class CodeSummary:
     strings: set[str] = field(default_factory=set)  # constants
     attributes: set[str] = field(default_factory=set)
     keywords: dict[str, Any] = field(default_factory=dict)  # constant keyword arguments in calls
+    imported: list[Op] = field(default_factory=list)  # what loads the argument of each `import_module`
     spreads_keywords: bool = False  # `f(**mapping)`, other than passing on its own **kwargs
 
 
@@ -168,6 +169,8 @@ class _Summariser:
         elif op.name == "DICT_MERGE":
             own_keywords = scope.code.co_flags & CO_VARKEYWORDS and parameter_names(scope.code)[-1]
             summary.spreads_keywords |= not (ops[index - 1].is_variable and ops[index - 1].arg == own_keywords)
+        if op.name.startswith("LOAD_") and op.arg in ("import_module", "__import__"):
+            summary.imported.append(ops[index + 1])
         if op.name == "KW_NAMES" or (op.name == "LOAD_CONST" and ops[index + 1].name == "CALL_KW"):
             summary.keywords |= _constant_keywords(ops, index)
 

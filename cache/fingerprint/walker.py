@@ -5,7 +5,7 @@ import marshal
 import sys
 from collections import deque
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import import_module
 from pathlib import PurePath
@@ -22,6 +22,7 @@ from oncemap.cache.fingerprint.bindings import (
     bindings,
     cells,
     content_of,
+    imported_by_name,
     is_sys,
     is_user_module,
     module_content,
@@ -301,6 +302,11 @@ class Walker:
         self._spreads_keywords |= summary.spreads_keywords
         self._library("builtins", "")
         self._emit(summary.digest)
+        for name in imported_by_name(function):
+            # Other strings are never imported: one could name a script.
+            with suppress(ImportError, TypeError, ValueError):
+                if not library_version(name):
+                    import_module(name)
         for keyword, constant in summary.keywords.items():
             if type(constant) in _PLAIN:
                 self._name_part(keyword, key_of(repr(constant)), constant)
@@ -371,7 +377,7 @@ class Walker:
             if version := library_version(word):
                 self.found.libraries[word] = version
                 self._digests.append(version)
-            elif (module := _import_if_present(word)) is not None and id(module) not in self._seen:
+            elif (module := sys.modules.get(word)) is not None and id(module) not in self._seen:
                 self.found.indirect.append(module)
                 with self._part(None):
                     self.visit(module, f"import {word}")
@@ -405,13 +411,3 @@ def _is_known_by_name(value: type | FunctionType) -> bool:
 def _public_name(module: str | None, name: str) -> str:
     name = name.rpartition("<locals>.")[2]
     return name if module in (None, "__main__") else f"{module}.{name}"
-
-
-def _import_if_present(name: str) -> ModuleType | None:
-    main_file = getattr(sys.modules.get("__main__"), "__file__", None) or ""
-    if PurePath(main_file).stem == name:
-        return None  # Importing the running script would run it again.
-    try:
-        return import_module(name)
-    except ImportError:
-        return None

@@ -20,7 +20,10 @@ class Exporting(Reading):
     """These ignore the format. A lazy dataset is run to its end first."""
 
     def to_list(self) -> list[Any]:
-        return list(self._with(format=Format()))
+        rows: list[Any] = []
+        for window in self._with(format=Format())._in_windows(None, None, Format.rows):
+            rows += window
+        return rows
 
     def to_dict(self, batch_size: int | None = None, batched: bool = False) -> Any:
         """A dict of lists; with `batched`, an iterator over several."""
@@ -95,7 +98,11 @@ class Exporting(Reading):
 
     def _to_file(self, place: Any, storage_options: Any, write: Any, batch_size: int | None) -> int:
         whole = self.materialize().with_format("arrow")
-        tables = whole._in_windows(whole.column_names, batch_size, lambda chosen, columns, count: pa.table(columns))
+        # By default about 8 MB at a time.
+        rows = batch_size or max(
+            1, (8 << 20) * whole.num_rows // (1 + sum(block.nbytes for block in whole._content.blocks))
+        )
+        tables = whole._in_windows(whole.column_names, rows, lambda chosen, columns, count: pa.table(columns))
         options = self._settings.storage_options if storage_options is None else storage_options
         return write_one_file(place, options, partial(write, exported_schema(whole._schema), tables))
 

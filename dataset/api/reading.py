@@ -18,6 +18,7 @@ from oncemap.formats import Format
 from oncemap.frames import hide_own_frames
 from oncemap.plan.orders import check_position, checked_positions
 from oncemap.plan.reshape import Reshape, in_whole_batches
+from oncemap.reader import SHARED_READER_BYTES
 from oncemap.rows import Columns, Rows
 from oncemap.settings import allows_pickle
 from oncemap.stats import Explanation, Stats
@@ -97,7 +98,7 @@ class Reading(Core):
         chosen = self._traits.format
         if not isinstance(key, str):
             self._require_eager("a row by position")
-            return self._get(key, chosen.shown(self._content.schema.names))
+            return self._get(key, chosen.shown(list(self._content.kinds)))
         if not self._traits.is_lazy:
             self._content.require([key], "Cannot index")
         if chosen.type in ("arrow", "pandas", "polars"):
@@ -115,7 +116,7 @@ class Reading(Core):
         return [{name: batch[name][at] for name in batch} for at in range(len(checked))]
 
     def __iter__(self) -> Iterator[Any]:
-        for rows in self._in_windows(None, None, lambda chosen, columns, count: chosen.rows(columns, count)):
+        for rows in self._in_windows(None, None, Format.rows):
             yield from rows
 
     def as_numpy_iterator(self) -> Iterator[Any]:
@@ -198,31 +199,34 @@ class Reading(Core):
             raise TypeError(f"A lazy dataset cannot give {wanted}. Iterate over it, or call materialize() first.")
 
     def _get(self, key: Any, names: Sequence[str]) -> Any:
-        chosen, num_rows = self._format_for(self._content.schema), self._content.num_rows
+        content = self._content
+        chosen, num_rows = self._format_for(content.schema), content.num_rows
         if isinstance(key, slice):
             key = range(*key.indices(num_rows))
         if isinstance(key, range) and key.step == 1 and 0 <= key.start <= key.stop <= num_rows:
             return self._read(lambda rows: chosen.batch(rows.span(names, key.start, key.stop)))
-        if isinstance(key, Iterable) and getattr(key, "ndim", None) != 0:
+        if type(key) is not int and isinstance(key, Iterable) and getattr(key, "ndim", None) != 0:
             positions = checked_positions(key, num_rows)
             return self._read(lambda rows: chosen.batch(rows.take(names, positions)))
         if not hasattr(key, "__index__"):
             raise TypeError(f"Index with a position, slice, list of positions or column name, not {key!r}.")
         check_position(position := operator.index(key), num_rows)
         position %= num_rows
-        return self._read(lambda rows: chosen.rows(rows.span(names, position, position + 1), 1)[0])
+        return self._read(lambda rows: chosen.rows(rows.row(names, position), 1)[0])
 
     def _in_windows(
         self, names: Sequence[str] | None, size: int | None, present: Callable[[Format, Columns, int], Any]
     ) -> Iterator[Any]:
         """Each `size` rows of each block, or by default as many as are quick to convert."""
         done, tried = 0, set()
+        present = pickles_allowed(True)(present) if allows_pickle() else present
+        # A dataset that fits is worth keeping decoded for the next pass. A larger one would only push others out.
+        eager = next((node for node in (self._node, *self._node.parents) if node.is_evaluated), None)
+        is_small = eager is not None and sum(block.nbytes for block in eager.content.blocks) < SHARED_READER_BYTES // 2
         while True:
             try:
-                for chosen, columns, count in self._windows_from(done, names, size):
-                    with pickles_allowed(allows_pickle()):
-                        presented = present(chosen, columns, count)
-                    yield presented
+                for chosen, columns, count in self._windows_from(done, names, size, is_small):
+                    yield present(chosen, columns, count)
                     done += count
                 return
             except MissingObjectError as error:
@@ -235,13 +239,13 @@ class Reading(Core):
                 raise
 
     def _windows_from(
-        self, first: int, names: Sequence[str] | None, size: int | None
+        self, first: int, names: Sequence[str] | None, size: int | None, is_small: bool
     ) -> Iterator[tuple[Format, Columns, int]]:
         for part in self._node.stream(in_pieces=True):
             start, first = first, max(first - part.num_rows, 0)
             if start < part.num_rows:
                 part.require(names or (), "Cannot index")
-                chosen, rows = self._format_for(part.schema), Rows(part, _ITERATION_BYTES)
+                chosen, rows = self._format_for(part.schema), Rows(part, None if is_small else _ITERATION_BYTES)
                 shown = names or ([ELEMENT] if ELEMENT in part.kinds else chosen.shown(part.schema.names))
                 while start < part.num_rows:
                     stop = rows.window_end(shown, start, size or 1)

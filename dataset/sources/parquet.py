@@ -49,6 +49,8 @@ def _opened(source: Source) -> Iterator[Any]:
 
 
 class ParquetColumn(Ref):
+    is_encoded = True
+
     def __init__(self, source: Source, file_identity: str, groups: RowGroups, name: str, nbytes: int) -> None:
         self._source, self._place, self._name = source, (file_identity, groups.first, groups.stop), name
         self.num_rows, self.nbytes = groups.num_rows, nbytes

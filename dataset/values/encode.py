@@ -242,10 +242,16 @@ def _arrow_scalars(values: Sequence[Any], level: _Level) -> pa.Array:
 
 
 def _dicts(values: Sequence[Any], level: _Level) -> pa.Array:
-    keys = values[0].keys()
-    if keys and all(isinstance(key, str) for key in keys) and all(value.keys() == keys for value in values):
-        children = [_build(list(map(itemgetter(key), values)), level.below()) for key in keys]
-        return pa.StructArray.from_arrays(children, list(keys))
+    keys = list(values[0])
+    # Other mappings may make up a value for a missing key.
+    rows = values if set(map(type, values)) == {dict} else list(map(dict, values))
+    if keys and all(isinstance(key, str) for key in keys) and len(set(map(len, rows))) == 1:
+        try:
+            members = [list(map(itemgetter(key), rows)) for key in keys]
+        except KeyError:
+            pass
+        else:
+            return pa.StructArray.from_arrays([_build(member, level.below()) for member in members], keys)
     # A struct would give every row every key.
     plain = [_as_read_back(value, level) for value in values]
     return json_array(plain) if all(map(_is_json, plain)) else packed_array(plain)
