@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 FOLDERS := $(shell find cache cluster dataset -type d ! -name __pycache__)
 TOKENIZER := distilbert/distilbert-base-uncased
 
-.PHONY: demo test lint bench bench-methods clean
+.PHONY: demo test lint bench bench-memory bench-methods clean
 
 demo: $(VENV)/package
 	$(BIN)/python examples/demo.py
@@ -21,6 +21,9 @@ lint: $(VENV)/lint $(VENV)/package
 bench: $(VENV)/bench $(VENV)/package
 	$(BIN)/python -c "import transformers; transformers.AutoTokenizer.from_pretrained('$(TOKENIZER)')"
 	tools/offline $(BIN)/python -m benchmarks $(ARGS)
+
+bench-memory: $(VENV)/package
+	$(BIN)/python -m benchmarks.memory
 
 bench-methods: $(VENV)/bench $(VENV)/package
 	tools/offline $(BIN)/python -m benchmarks.methods $(ARGS)

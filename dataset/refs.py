@@ -260,6 +260,7 @@ def concat(parts: Sequence[Ref]) -> Ref:
 class Filtered(Ref):
     def __init__(self, whole: Ref, mask: Ref, num_rows: int) -> None:
         self.children, self.num_rows = (whole, mask), num_rows
+        self.holds_data = whole.holds_data  # A mask is small enough to send.
         self.nbytes = whole.nbytes * num_rows // max(whole.num_rows, 1)
 
     def read(self, reader: "Reader", kind: pa.DataType) -> pa.ChunkedArray:

@@ -37,6 +37,10 @@ class Op:
     def is_endless(self, parents: Sequence["Node"]) -> bool:
         return any(parent.is_endless for parent in parents)
 
+    def derived_nodes(self) -> Sequence["Node"]:
+        """Those that it made from its parents, and whose rows are in its result."""
+        return ()
+
     def for_epoch(self, epoch: int, parents: Sequence["Node"]) -> "Op":
         """What it is in a later pass of a `repeat` downstream."""
         return self
@@ -90,6 +94,8 @@ class Node:
 
     def repair(self, digest: str) -> None:
         for node in self._ancestry():
+            for derived in node.op.derived_nodes():
+                derived.repair(digest)
             if node._made is not None:
                 is_owner = any(made.digest == digest for made in node._made.objects)
                 # A function that is not deterministic gives other rows the second time.

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, count, islice
 from typing import Any
 
@@ -13,7 +13,7 @@ from oncemap.blocks import Block, BlockList, join_blocks
 from oncemap.combine import concatenate, with_sources_of
 from oncemap.elements import ELEMENT, as_columns, as_elements
 from oncemap.origin import Derived
-from oncemap.plan.node import Node, Op, Stream
+from oncemap.plan.node import Made, Node, Op, Stream
 from oncemap.refs import Indices, Nulls
 from oncemap.values.features import List, feature_of, field_for
 from oncemap.values.types import tuple_type
@@ -62,12 +62,15 @@ class Repeat(Op):
     times: int | None
     first_epoch: int = 0
     is_lazy: bool = False
+    _later_epochs: dict[int, Node] = field(default_factory=dict)
 
     def stream(self, parents: Sequence[Node], in_pieces: bool) -> Stream:
         if self.times == 0:
             yield next(parents[0].stream()).with_blocks([])
         for epoch in islice(count(self.first_epoch), self.times):
             node, rows = parents[0].at_epoch(epoch), 0
+            if node is not parents[0] and self.times is not None:
+                self._later_epochs[epoch] = node
             for part in node.stream(in_pieces) if self.is_lazy else [node.content]:
                 rows += part.num_rows
                 yield part
@@ -76,6 +79,9 @@ class Repeat(Op):
 
     def is_endless(self, parents: Sequence[Node]) -> bool:
         return self.times is None or (self.times > 0 and parents[0].is_endless)
+
+    def derived_nodes(self) -> Sequence[Node]:
+        return list(self._later_epochs.values())
 
     def for_epoch(self, epoch: int, parents: Sequence[Node]) -> Op:
         return _LaterRepeat(Repeat(self.times, epoch * (self.times or 1), self.is_lazy), parents)
@@ -91,8 +97,11 @@ class _LaterRepeat(Op):
     def stream(self, parents: Sequence[Node], in_pieces: bool) -> Stream:
         return self.repeat.stream(self.parents, in_pieces)
 
-    def run(self, parents: Sequence[Node], repairing: bool) -> Any:
+    def run(self, parents: Sequence[Node], repairing: bool) -> Made:
         return self.repeat.run(self.parents, repairing)
+
+    def derived_nodes(self) -> Sequence[Node]:
+        return self.repeat.derived_nodes()
 
     def is_endless(self, parents: Sequence[Node]) -> bool:
         return self.repeat.is_endless(self.parents)

@@ -81,7 +81,7 @@ def _parse_block(text: bytes, cache: Cache) -> Parsed:
     start = num_lines = 0
     while start < len(text):
         stop = text.find(b"\n", start + _RUN_BYTES) + 1 or len(text)
-        run = text[start : stop - (text[stop - 1] == ord("\n"))].split(b"\n")
+        run = text[start:stop].splitlines()
         rows, blank = _parse_lines(run, num_lines)
         runs.append((len(rows), _to_arrays(rows, run, num_lines)))
         blank_lines += blank

@@ -1,16 +1,14 @@
 """Calls the user's function on some rows. This is the per-row path."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import repeat
 from operator import length_hint, truth
 from typing import Any, Literal, NamedTuple
 
-import pyarrow as pa
-
 from oncemap.elements import ELEMENT
-from oncemap.formats import Format
+from oncemap.formats import Columns, Format
 from oncemap.steps.change import Change
 from oncemap.steps.outputs import BadOutputError, Inputs, batch_change, rows_change
 from oncemap.values.convert import as_dicts
@@ -18,9 +16,9 @@ from oncemap.values.encode import is_column
 
 
 class Applied(NamedTuple):
-    """The change to the leading rows, and what went wrong at the row after them."""
+    """The changes to the leading rows, and what went wrong at the row after them."""
 
-    change: Change | None
+    changes: list[Change]
     error: BaseException | None = None
 
 
@@ -54,15 +52,15 @@ class Calling:
     reuses_output: bool  # The function may return an object that its next call changes.
     format: Format | None = None
 
-    def apply(self, function: Any, arrays: Mapping[str, pa.ChunkedArray], count: int, context: Context) -> Applied:
-        """With a batch size, the rows are one batch."""
+    def apply(self, function: Any, arrays: Columns, count: int, context: Context) -> Applied:
+        """With a batch size, the rows are whole batches, but for the last of a block."""
         if ELEMENT in arrays:
-            return Applied(None, TypeError("These options of map and filter need elements that are dicts."))
+            return Applied([], TypeError("These options of map and filter need elements that are dicts."))
         if self.format is not None:
             return self._apply_formatted(function, self.format, arrays, count, context)
         if self.batch_size is None:
             return self._apply_to_rows(function, Inputs(arrays, count), context)
-        return self._apply_to_batch(function, Inputs(arrays, count), context)
+        return self._apply_to_batches(function, None, arrays, count, context)
 
     def _apply_to_rows(self, function: Any, inputs: Inputs, context: Context) -> Applied:
         indices = range(context.first_index, context.first_index + inputs.num_rows)
@@ -86,58 +84,64 @@ class Calling:
                 inputs.keep_first(len(outputs))
             try:
                 if self.kind == "filter":
-                    return Applied(filter_change(outputs), error)
-                return Applied(rows_change(inputs, rows and rows[: len(outputs)], outputs, self.changes_row), error)
+                    return Applied([filter_change(outputs)], error)
+                return Applied([rows_change(inputs, rows and rows[: len(outputs)], outputs, self.changes_row)], error)
             except BadOutputError as bad:
                 outputs, error = outputs[: bad.position], bad.error
-        return Applied(None, error)
+        return Applied([], error)
 
     def _can_drop_rows(self, inputs: Inputs, context: Context) -> bool:
         """Whether the calls are plain, and nothing has to be read from a row after its call."""
         needs_rows = self.kind == "map" and (self.changes_row or bool(inputs.mutable))
         return not (needs_rows or self.is_async or self.reuses_output or context.before_call)
 
-    def _apply_to_batch(self, function: Any, inputs: Inputs, context: Context) -> Applied:
-        # Copies, to see afterwards whether the function changed them.
-        batch = {name: values.copy() for name, values in inputs.values.items()}
-        if self.kind == "map":
-            inputs.note_state()
-        return self._call_on_batch(function, inputs, batch, context, self.input_columns is None)
-
-    def _call_on_batch(self, function: Any, inputs: Inputs, batch: Any, context: Context, sees_edits: bool) -> Applied:
-        arguments = [batch] if self.input_columns is None else [batch[name] for name in self.input_columns]
-        if self.with_indices:
-            arguments.append(list(range(context.first_index, context.first_index + inputs.num_rows)))
-        arguments += [context.rank] * self.with_rank
-        outputs, error = self._call_each(function, [[item] for item in arguments], [context.first_index], context)
-        if not outputs:
-            return Applied(None, error)
-        try:
-            if self.kind == "filter":
-                return Applied(filter_change(_batch_mask(outputs[0], inputs.num_rows)))
-            return Applied(batch_change(inputs, batch if sees_edits else None, outputs[0]))
-        except BadOutputError as bad:
-            return Applied(None, bad.error)
-
-    def _apply_formatted(
-        self, function: Any, format: Format, arrays: Mapping[str, pa.ChunkedArray], count: int, context: Context
+    def _apply_to_batches(
+        self, function: Any, format: Format | None, arrays: Columns, count: int, context: Context
     ) -> Applied:
+        size, sees_edits = self.batch_size or count, format is None and self.input_columns is None
+        starts, given, calls = range(0, count, size), [], []
+        for start in starts:
+            columns, rows = {name: array.slice(start, size) for name, array in arrays.items()}, min(size, count - start)
+            inputs = Inputs({} if format else columns, rows)
+            # Copies, to see afterwards whether the function changed them.
+            batch = format.batch(columns) if format else {name: values.copy() for name, values in inputs.values.items()}
+            if self.kind == "map":
+                inputs.note_state()
+            arguments = [batch] if self.input_columns is None else [batch[name] for name in self.input_columns]
+            if self.with_indices:
+                arguments.append(list(range(context.first_index + start, context.first_index + start + rows)))
+            given.append((inputs, batch if sees_edits else None))
+            calls.append(arguments + [context.rank] * self.with_rank)
+        indices = [context.first_index + start for start in starts]
+        outputs, error = self._call_each(function, list(zip(*calls, strict=True)), indices, context)
+        changes = []
+        try:
+            for (inputs, batch), output in zip(given, outputs, strict=False):
+                is_filter = self.kind == "filter"
+                changes.append(
+                    filter_change(_batch_mask(output, inputs.num_rows))
+                    if is_filter
+                    else batch_change(inputs, batch, output)
+                )
+        except BadOutputError as bad:
+            error = bad.error
+        return Applied(changes, error)
+
+    def _apply_formatted(self, function: Any, format: Format, arrays: Columns, count: int, context: Context) -> Applied:
         """As in `datasets`, only what the function returns counts, not what it does to its argument."""
         if isinstance(function, Transformed):
             function, format = function.function, replace(format, transform=function.transform)
         if self.input_columns is not None:
             format = replace(format, columns=None)
-        nothing = Inputs({}, count)
         if self.batch_size is not None:
-            batch = format.batch(arrays)
-            return self._call_on_batch(function, nothing, batch, context, False)
+            return self._apply_to_batches(function, format, arrays, count, context)
         rows, indices = format.rows(arrays, count), range(context.first_index, context.first_index + count)
         given: list[Iterable[Any]] = [rows]
         if self.input_columns is not None:
             given = [[row[name] for row in rows] for name in self.input_columns]
         given += [indices] * self.with_indices + [repeat(context.rank, count)] * self.with_rank
         outputs, error = self._call_each(function, given, indices, context)
-        return self._rows_applied(nothing, None, outputs, error)
+        return self._rows_applied(Inputs({}, count), None, outputs, error)
 
     def _call_each(
         self, function: Any, arguments: list[Iterable[Any]], indices: Sequence[int], context: Context

@@ -81,10 +81,10 @@ class ElementCalling:
             outputs = list(map(_merged, elements, outputs))
         while outputs:
             try:
-                return Applied(self._change(outputs), error)
+                return Applied([self._change(outputs)], error)
             except BadOutputError as bad:
                 outputs, error = outputs[: bad.position], bad.error
-        return Applied(None, error)
+        return Applied([], error)
 
     def _change(self, outputs: list[Any]) -> Change:
         if self.kind == "filter":

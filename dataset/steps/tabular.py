@@ -47,12 +47,12 @@ class Tabular:
             columns = self.columns(arrays)
         except ValueError as error:
             if count == 1:
-                return Applied(None, error)
+                return Applied([], error)
             # The caller goes on from the middle, and so closes in on the row.
             return self.apply(
                 function, {n: array.slice(0, count // 2) for n, array in arrays.items()}, count // 2, context
             )
-        return Applied(Change(count, count, {name: NewColumn(array, True) for name, array in columns.items()}))
+        return Applied([Change(count, count, {name: NewColumn(array, True) for name, array in columns.items()})])
 
     def check(self, schema: pa.Schema, edit: Edit) -> None:
         pass

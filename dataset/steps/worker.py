@@ -202,15 +202,19 @@ class StepWorker:
             seeding(job.function.generators, key) as seed,
         ):
             while error is None and not pace.should_stop():
-                count = min(self._step.transform.batch_size or self._run_rows, piece.weight - pace.done)
+                # One batch at a time, unless several calls are to run at once.
+                size = self._step.transform.batch_size
+                count = min(
+                    size * max(1, options.min_run_rows // size) if size else self._run_rows, piece.weight - pace.done
+                )
                 run = {name: array.slice(pace.done, count) for name, array in arrays.items()}
                 context = Context(
                     piece.offset + piece.start + pace.done, turn.slot if (options.num_proc or 1) > 1 else None, seed
                 )
-                change, error = self._step.transform.apply(function, run, count, context)
-                if change is not None:
-                    changes.append(change)
-                    wanted = pace.advance(change.rows_in, change.nbytes)
+                made, error = self._step.transform.apply(function, run, count, context)
+                if made:
+                    changes += made
+                    wanted = pace.advance(sum(each.rows_in for each in made), sum(each.nbytes for each in made))
                     self._run_rows = max(options.min_run_rows, min(wanted, 8 * self._run_rows, options.max_run_rows))
                 if changed := tripwire.changed():
                     raise UnseenStateError(*changed)

@@ -131,8 +131,9 @@ def test_refused_s3_credentials_are_named_and_not_shown(refusing_bucket):
     assert options["secret"] not in shown(source_error) + shown(cache_error)
 
 
-def test_credentials_in_a_url_are_not_shown():
+@pytest.mark.parametrize("user", ["me:", ""])
+def test_credentials_in_a_url_are_not_shown(user):
     secret = "".join(["very", "private"])
     with pytest.raises(OSError, match=r"127\.0\.0\.1") as caught:
-        load_dataset("json", data_files=f"http://me:{secret}@127.0.0.1:{free_port()}/a.jsonl?token={secret}")
+        load_dataset("json", data_files=f"http://{user}{secret}@127.0.0.1:{free_port()}/a.jsonl?token={secret}")
     assert secret not in shown(caught)

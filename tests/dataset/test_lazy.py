@@ -110,3 +110,12 @@ def test_from_generator_is_cached_by_code_and_inputs(tmp_path, calls, executor):
 def test_an_endless_generator_streams():
     ds = Dataset.from_generator(lambda: ({"n": n} for n in itertools.count()), streaming=True)
     assert list(ds.filter(lambda row: row["n"] % 1000 == 0).take(3)["n"]) == [0, 1000, 2000]
+
+
+def test_later_epochs_heal(tmp_path):
+    def build():
+        return Dataset.range(5).seed(0).random_map(lambda n, rng: rng.random()).repeat(2).repeat(2)
+
+    expected = list(build())
+    shutil.rmtree(tmp_path / "cache" / "v1" / "objects")
+    assert list(build()) == expected and len(set(expected)) == 20

@@ -45,8 +45,14 @@ def test_json_lines_in_blocks_of_any_size(tmp_path, monkeypatch, suffix, block_b
 
 @pytest.mark.parametrize(
     "data",
-    [b"\xef\xbb\xbf" + TEXT, TEXT.replace(b"\n", b"\r\n"), TEXT.replace(b"\n", b"\n \n"), b"\n" + TEXT.rstrip()],
-    ids=["mark", "crlf", "blank lines", "no last newline"],
+    [
+        b"\xef\xbb\xbf" + TEXT,
+        TEXT.replace(b"\n", b"\r\n"),
+        TEXT.replace(b"\n", b"\r"),
+        TEXT.replace(b"\n", b"\n \n"),
+        b"\n" + TEXT.rstrip(),
+    ],
+    ids=["mark", "crlf", "cr", "blank lines", "no last newline"],
 )
 def test_json_lines_as_people_save_them(tmp_path, data):
     assert load_bytes(tmp_path, data).to_list() == ROWS

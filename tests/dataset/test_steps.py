@@ -1,6 +1,6 @@
+import asyncio
 import pickle
 import shutil
-import time
 
 import pyarrow as pa
 import pytest
@@ -67,16 +67,16 @@ def test_large_results_are_stored_in_bounded_pieces(monkeypatch):
     assert result[[99, 0, 50]]["image"] == [bytes([n]) * 10_000 for n in (99, 0, 50)]
 
 
-def test_async_calls_overlap():
-    import asyncio
+@pytest.mark.parametrize("batched", [False, True])
+def test_async_calls_overlap_up_to_a_limit(batched):
+    async def count_others(given):
+        await asyncio.sleep(0)
+        running = len(asyncio.all_tasks()) - 1
+        await asyncio.sleep(0)
+        return {"running": [running] * len(given["n"]) if batched else running}
 
-    async def wait(row):
-        began = time.monotonic()
-        await asyncio.sleep(0.05)
-        return {"began": began, "ended": time.monotonic()}
-
-    result = Dataset.from_dict({"n": range(50)}).map(wait)
-    assert max(result["began"]) < min(result["ended"])
+    result = Dataset.from_dict({"n": range(50)}).map(count_others, batched=batched, batch_size=2, writer_batch_size=20)
+    assert max(result["running"]) == (10 if batched else 20)
 
 
 def test_a_moved_cache_is_reused(tmp_path, calls):

@@ -162,7 +162,7 @@ def test_how_a_block_was_cut_does_not_reach_later_keys(executor, calls):
         return {"shown": repr(row["v"])}
 
     ds = Dataset.from_dict({"n": range(60)})
-    whole, cut = ds.map(make, fn_kwargs={"delay": 0}), ds.map(make, fn_kwargs={"delay": 0.02})
+    whole, cut = ds.map(make, fn_kwargs={"delay": 0}), ds.map(make, fn_kwargs={"delay": 0.05})
     assert len(cut.cache_files) > 1
     assert whole.map(later).to_list() == cut.map(later).to_list()
     assert calls.take() == 60
