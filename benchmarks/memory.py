@@ -25,7 +25,7 @@ def images(rows: int) -> Any:
 
 def stream(rows: int) -> None:
     parts = [oncemap.Dataset.range(start, start + 100) for start in range(0, rows, 100)]
-    ds = oncemap.concatenate_datasets(parts).lazy().map(lambda n: np.full(ROW_BYTES, n, np.uint8))
+    ds = oncemap.concatenate_datasets(parts).lazy().map(lambda n: np.full(ROW_BYTES, n % 256, np.uint8))
     assert sum(1 for _ in ds.map(lambda image: image[::-1])) == rows
 
 

@@ -12,6 +12,7 @@ from oncemap.cache.digest import key_of
 from oncemap.cache.storage import FileVersion
 from oncemap.cache.store import Cache
 from oncemap.refs import Ref, Stored, concat
+from oncemap.values.types import exported_type
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +64,11 @@ class BlockList:
 
     def with_blocks(self, blocks: Sequence[Block], schema: pa.Schema | None = None) -> "BlockList":
         return BlockList(self.schema if schema is None else schema, blocks, self.caches, self.files)
+
+    def exported(self) -> "BlockList":
+        """The same rows, read in the types that other tools expect."""
+        schema = pa.schema([field.with_type(exported_type(field.type)) for field in self.schema])
+        return self if schema == self.schema else self.with_blocks(self.blocks, schema)
 
     def slice(self, start: int, stop: int) -> "BlockList":
         """Blocks that lie within the bounds stay as they are, and so keep their cached results."""

@@ -7,6 +7,8 @@ import pyarrow as pa
 from oncemap.blocks import Block, BlockList
 from oncemap.elements import ELEMENT, as_elements
 from oncemap.refs import Nulls, Widened
+from oncemap.rows import read_columns
+from oncemap.values.narrow import Extent
 from oncemap.values.types import public_type, unify
 
 
@@ -47,12 +49,26 @@ def concatenate(parts: Sequence[BlockList]) -> BlockList:
         parts = list(map(as_elements, parts))
     holds_elements = next((ELEMENT in part.kinds for part in parts if part.blocks), False)
     parts = [part for part in parts if (ELEMENT in part.kinds) == holds_elements] or parts[:1]
-    schema = common_schema((f"dataset {number}", part.schema) for number, part in enumerate(parts))
+    schemas = [(f"dataset {number}", part.schema) for number, part in enumerate(parts)]
+    schema = common_schema(schemas)
+    # Where integers meet floats, their sizes decide whether they can be floats too.
+    if mixed := [
+        field.name for field, exact in zip(schema, common_schema(schemas, schema.names), strict=True) if field != exact
+    ]:
+        schema = common_schema(
+            schemas, [name for name in mixed if any(_has_huge_integers(part, name) for part in parts)]
+        )
     names, blocks = schema.names, []
     for part in parts:
         widened = {name: kind for name, kind in part.kinds.items() if kind != schema.field(name).type}
         blocks += [with_columns(block, names, widened) for block in part.blocks]
     return with_sources_of(parts, schema, blocks)
+
+
+def _has_huge_integers(part: BlockList, name: str) -> bool:
+    if name not in part.kinds or pa.types.is_floating(part.kinds[name]):
+        return False
+    return Extent.union(map(Extent.of, read_columns(part, [name])[name].chunks)).has_huge_integers
 
 
 def with_sources_of(parts: Sequence[BlockList], schema: pa.Schema, blocks: Sequence[Block]) -> BlockList:

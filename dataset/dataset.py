@@ -21,7 +21,7 @@ def concatenate_datasets(dsets: Sequence[Dataset], info: Any = None, split: Any 
     if axis not in (0, 1):
         raise ValueError(f"axis must be 0 or 1, got {axis!r}.")
     first, *others = _checked(dsets)
-    return first._transform(Reshape(side_by_side if axis else one_after_another), *others)
+    return first._combined(Reshape(side_by_side if axis else one_after_another), *others)
 
 
 def interleave_datasets(
@@ -50,7 +50,7 @@ def interleave_datasets(
         ):
             raise ValueError(f"There must be a probability for each dataset, and their sum be 1; got {probabilities}.")
         seed = first._seed_or_draw(seed)
-    return first._transform(Mix(probabilities, seed, stopping_strategy), *others)
+    return first._combined(Mix(probabilities, seed, stopping_strategy), *others)
 
 
 def _checked(datasets: Sequence[Dataset]) -> Sequence[Dataset]:

@@ -11,8 +11,8 @@ import pyarrow as pa
 from oncemap.cache.fingerprint import fingerprint
 from oncemap.elements import ELEMENT
 from oncemap.values.buffers import to_numpy
-from oncemap.values.convert import as_dicts, list_lengths, to_values
-from oncemap.values.types import is_list, is_struct, is_text, needs_decoding
+from oncemap.values.convert import as_dicts, conform_all, list_lengths, to_values
+from oncemap.values.types import exported_type, is_list, is_struct, is_text, needs_decoding
 
 Columns = Mapping[str, pa.ChunkedArray]
 
@@ -27,7 +27,7 @@ class Format:
     columns: tuple[str, ...] | None = None  # that are formatted; None for all
     output_all_columns: bool = False
     options: Mapping[str, Any] = field(default_factory=dict)  # such as dtype and device
-    transform: Callable[[dict[str, list[Any]]], Any] | None = None
+    transform: Callable[[Any], Any] | None = None
     keeping_dtype: frozenset[str] = frozenset()  # the columns that have an array feature
 
     @staticmethod
@@ -55,9 +55,12 @@ class Format:
 
     def batch(self, columns: Columns) -> Any:
         if ELEMENT in columns:
-            return to_values(columns[ELEMENT])
+            elements = to_values(columns[ELEMENT])
+            return elements if self.transform is None else self.transform(elements)
         if self.is_plain:
             return {name: to_values(column) for name, column in columns.items()}
+        if self.type is not None:
+            columns = {name: conform_all(column.chunks, exported_type(column.type)) for name, column in columns.items()}
         chosen = {name: column for name, column in columns.items() if self.columns is None or name in self.columns}
         if self.type in _TABLES:
             return _as_table(columns if self.output_all_columns else chosen, self.type)
@@ -70,7 +73,7 @@ class Format:
     def rows(self, columns: Columns, count: int) -> list[Any]:
         if ELEMENT in columns or self.is_plain:
             batch = self.batch(columns)
-            return batch if ELEMENT in columns else as_dicts(batch, count)
+            return list(batch) if ELEMENT in columns else as_dicts(batch, count)
         if self.gives_dicts:
             if self.type == "numpy":
                 # A number by itself keeps its precision.

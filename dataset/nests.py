@@ -77,7 +77,8 @@ def unstack(element: Any) -> list[Any]:
     if not isinstance(element, dict | tuple):
         if isinstance(element, str | bytes) or not isinstance(element, Iterable) or not getattr(element, "ndim", 1):
             raise ValueError(f"Cannot unbatch a value of type {type(element).__name__}, which has no first axis.")
-        return list(element)
+        # Iterating over a frame would give its column names.
+        return list(np.asarray(element) if hasattr(element, "columns") else element)
     members = list(map(unstack, element.values() if isinstance(element, dict) else element))
     if len(set(map(len, members))) > 1:
         raise ValueError(f"Cannot unbatch leaves of the lengths {list(map(len, members))}.")

@@ -11,7 +11,7 @@ import pyarrow as pa
 from oncemap.cache.storage import locate
 from oncemap.elements import ELEMENT
 from oncemap.values.buffers import text_array
-from oncemap.values.convert import as_dicts, to_values
+from oncemap.values.convert import as_dicts, conform_all, to_values
 from oncemap.values.types import is_mutable
 
 _ROW_GROUP_BYTES = 32 << 20
@@ -36,7 +36,9 @@ def write_one_parquet(schema: pa.Schema, tables: Iterable[pa.Table], file: IO[by
         group: list[pa.Table] = []
         nbytes = 0
         for table in tables:
-            group.append(pa.Table.from_arrays(table.columns, schema=schema))
+            group.append(
+                pa.table([conform_all(table[field.name].chunks, field.type) for field in schema], schema=schema)
+            )
             nbytes += table.nbytes
             if nbytes >= _ROW_GROUP_BYTES:
                 writer.write_table(pa.concat_tables(group))
@@ -69,7 +71,10 @@ def write_csv(schema: pa.Schema, tables: Iterable[pa.Table], file: IO[bytes], se
     flat = pa.schema([(field.name, pa.large_string() if is_mutable(field.type) else field.type) for field in schema])
     with csv.CSVWriter(file, flat, write_options=csv.WriteOptions(include_header=header, delimiter=sep)) as writer:
         for table in tables:
-            columns = [_as_json(column) if is_mutable(column.type) else column for column in table.columns]
+            columns = [
+                _as_json(table[f.name]) if is_mutable(f.type) else conform_all(table[f.name].chunks, f.type)
+                for f in schema
+            ]
             writer.write_table(pa.Table.from_arrays(columns, schema=flat))
 
 

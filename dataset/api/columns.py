@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
+import numpy as np
 import pyarrow as pa
 
 from oncemap.api.core import Names, names_of
@@ -76,9 +77,10 @@ class ChangingColumns(Exporting):
     def class_encode_column(self, column: str, include_nulls: bool = False) -> Self:
         """Makes a column a ClassLabel. Its names are the distinct values as strings, sorted."""
         self._content.require([column], "class_encode_column")
-        if pa.types.is_nested(self._schema.field(column).type) or isinstance(self.features[column], ClassLabel):
+        if pa.types.is_nested(self._content.exported().kinds[column]) or isinstance(self.features[column], ClassLabel):
             raise ValueError(f"Only plain values can be class-encoded, but {column!r} is {self.features[column]}.")
-        values = [value for value in self.unique(column) if include_nulls or value is not None]
+        distinct = [value.item() if isinstance(value, np.generic) else value for value in self.unique(column)]
+        values = [value for value in distinct if include_nulls or value is not None]
         labels = ClassLabel(names=sorted(set(map(str, values))))
         return self._relabel(field_for(column, labels), {value: labels.str2int(str(value)) for value in values})
 

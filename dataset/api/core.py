@@ -13,6 +13,7 @@ from oncemap.frames import hide_own_frames
 from oncemap.plan.node import Given, Node, Op
 from oncemap.rows import Rows
 from oncemap.settings import PathLike, Settings, allows_pickle
+from oncemap.steps.elementwise import Formatting
 from oncemap.steps.function import StudiedFunction
 from oncemap.steps.op import StepOp, Work
 from oncemap.steps.step import Step
@@ -48,6 +49,7 @@ class Core:
             except Exception as error:
                 hide_own_frames(error)
                 raise
+            node.is_eager = True
 
     @classmethod
     def _of(cls, content: BlockList, **traits: Any) -> Self:
@@ -72,6 +74,22 @@ class Core:
         )
         return self._then(op, *others, seeds=tuple(seeds), **changes)
 
+    def _combined(self, op: Op, *others: "Core") -> Self:
+        """For rows from several datasets. As in `datasets`, a format stays only if all have it."""
+        is_shared = all(other._traits.format == self._traits.format for other in others)
+        return self._transform(op, *others, format=self._traits.format if is_shared else Format())
+
+    def _as_given(self) -> Self:
+        """The rows as iteration gives them, for transforms that work on elements."""
+        chosen = self._traits.format
+        if chosen.is_plain:
+            return self
+        if not chosen.gives_dicts and chosen.transform is None:
+            raise ValueError(f"This transform works on single elements, not in the {chosen.type} format.")
+        plain = replace(self._format_for(self._schema) if chosen.type else chosen, transform=None)
+        step = self._step(Work(chosen.transform, name=""), Formatting(plain, chosen.transform is not None))
+        return self._then(step, holds_elements=True, format=Format())
+
     def _with(self, **changes: Any) -> Self:
         return type(self)(self._node, replace(self._traits, **changes))
 
@@ -93,7 +111,7 @@ class Core:
 
     @property
     def _schema(self) -> pa.Schema:
-        if self._node.is_evaluated:
+        if self._node.is_eager:
             return self._content.schema
         # A lazy dataset's types are those of its first rows.
         for part in self._node.stream(in_pieces=True):

@@ -152,8 +152,9 @@ class Creating(TransformingElements):
 
     @classmethod
     def range(cls, *bounds: int) -> Self:
-        """The integers of Python's `range`."""
-        return cls(Node(Reshape(partial(counting, range(*bounds)))), Traits(holds_elements=True))
+        """The integers of Python's `range`. Past a billion, the dataset is lazy."""
+        numbers = range(*bounds)
+        return cls(Node(Reshape(partial(counting, numbers))), Traits(is_lazy=len(numbers) > 10**9, holds_elements=True))
 
     def _with_features(self, features: Any, options: RunOptions | None = None) -> Self:
         return self if features is None else self._cast(schema_for(features), True, options or RunOptions())

@@ -93,7 +93,7 @@ class TransformingElements(Ordering):
         )
         if batch_fn is None and not self._traits.holds_elements:
             return self._transform(in_batches)
-        lists = self._then(EachPart(as_elements))._then(in_batches)
+        lists = self._as_given()._then(EachPart(as_elements))._then(in_batches)
         return lists._each(batch_fn or nests.stack, ElementCalling(name="batch"), {"num_proc": num_proc})
 
     def padded_batch(
@@ -118,7 +118,7 @@ class TransformingElements(Ordering):
         Each leaf of a window is a list that also has a dataset's methods.
         """
         at_least(1, size=size, shift=size if shift is None else shift, stride=stride)
-        lists = self._then(Reshape(partial(grouping.windows, size, shift or size, stride, drop_remainder)))
+        lists = self._as_given()._then(Reshape(partial(grouping.windows, size, shift or size, stride, drop_remainder)))
         return lists._each(nests.window_per_leaf, ElementCalling(name="window"), {})
 
     def zip(self, *others: Any) -> Any:
@@ -129,7 +129,8 @@ class TransformingElements(Ordering):
         given: Any = (self, *others) if isinstance(self, TransformingElements) else self
         names, members = (list(given), given.values()) if isinstance(given, Mapping) else (None, given)
         first, *rest = (
-            each if isinstance(each, TransformingElements) else TransformingElements.zip(each) for each in members
+            each._as_given() if isinstance(each, TransformingElements) else TransformingElements.zip(each)
+            for each in members
         )
         return first._transform(
             Reshape(partial(reshape.zipped, names), all), *rest, holds_elements=True, format=Format()
@@ -139,7 +140,7 @@ class TransformingElements(Ordering):
         """Tuples of a count and the element."""
         counts = partial(reshape.counting, range(start, start + _ENDLESS_COUNT), _ENDLESS_COUNT)
         numbered = Reshape(lambda stream: reshape.zipped(None, counts(), stream))
-        return self._transform(numbered, holds_elements=True, format=Format())
+        return self._as_given()._transform(numbered, holds_elements=True, format=Format())
 
     def scan(self, initial_state: Any, scan_func: Callable[[Any, Any], tuple[Any, Any]], **options: Any) -> Self:
         """A map with a state: `scan_func(state, element)` returns the next state and the result. It runs in order."""
@@ -172,7 +173,7 @@ class TransformingElements(Ordering):
             name=name_of(key_func),
         )
         size_of = window_size_func or (lambda key: window_size or 0)
-        groups = keys._then(Reshape(partial(grouping.by_key, size_of)), self, seeds=self._traits.seeds)
+        groups = keys._then(Reshape(partial(grouping.by_key, size_of)), self._as_given(), seeds=self._traits.seeds)
         return groups._each(
             partial(adapters.reduce_window, reduce_func),
             ElementCalling("flat_map", "group_by_window"),
@@ -220,7 +221,7 @@ class TransformingElements(Ordering):
         at_least(1, cycle_length=cycle_length, block_length=block_length)
         options = RunOptions(limit_of(num_parallel_calls), in_order=deterministic is not False)
         work = Work(partial(adapters.collect, unpacking_if_needed(map_func)), options=options, name=name_of(map_func))
-        collected = self._then(
+        collected = self._as_given()._then(
             self._step(work, ElementCalling(name="interleave")), holds_elements=True, format=Format()
         )
         return collected._transform(Reshape(partial(grouping.interleaved, cycle_length, block_length)))
@@ -245,7 +246,8 @@ class TransformingElements(Ordering):
         function, own_name = method_of(transform, calling.name or calling.kind)
         work = _work(function, name or own_name, **options)
         changes: dict[str, Any] = {} if stays_rows else {"holds_elements": True, "format": Format()}
-        return self._transform(self._step(work, calling, differs_by_epoch), **changes)
+        source = self if stays_rows else self._as_given()
+        return source._transform(self._step(work, calling, differs_by_epoch), **changes)
 
 
 def _work(

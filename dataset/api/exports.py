@@ -13,6 +13,7 @@ from oncemap.formats import Format, to_pandas
 from oncemap.reader import Reader
 from oncemap.settings import PathLike
 from oncemap.single_file import write_csv, write_json, write_one_file, write_one_parquet
+from oncemap.values.convert import conform_all
 from oncemap.write import exported_schema, write_parquet
 
 
@@ -33,7 +34,8 @@ class Exporting(Reading):
     def to_arrow(self) -> pa.Table:
         """All rows as one table. Columns in the cache are memory-mapped, not copied."""
         columns = self._read(lambda rows: rows.span(rows.content.schema.names, 0, rows.content.num_rows))
-        return pa.Table.from_arrays(list(columns.values()), schema=exported_schema(self._content.schema))
+        schema = exported_schema(self._content.exported().schema)
+        return pa.table([conform_all(columns[field.name].chunks, field.type) for field in schema], schema=schema)
 
     @property
     def data(self) -> pa.Table:
@@ -104,7 +106,7 @@ class Exporting(Reading):
         )
         tables = whole._in_windows(whole.column_names, rows, lambda chosen, columns, count: pa.table(columns))
         options = self._settings.storage_options if storage_options is None else storage_options
-        return write_one_file(place, options, partial(write, exported_schema(whole._schema), tables))
+        return write_one_file(place, options, partial(write, exported_schema(whole._content.exported().schema), tables))
 
     def write_parquet(
         self,
@@ -122,14 +124,16 @@ class Exporting(Reading):
         """
         settings = self._settings
         return self._node.repairing(
-            lambda: write_parquet(self._content, path, overwrite, compression, num_proc, storage_options, settings)
+            lambda: write_parquet(
+                self._content.exported(), path, overwrite, compression, num_proc, storage_options, settings
+            )
         )
 
     def to_arrow_refs(self) -> list[Any]:
         """Has Ray's workers put each block into the object store as an Arrow table."""
         from oncemap.cluster.objects import ObjectStore
 
-        content, store = self._content, ObjectStore(self._settings.address)
+        content, store = self._content.exported(), ObjectStore(self._settings.address)
         read = partial(_read_block, exported_schema(content.schema), content.caches)
         return [store.submit(read, block) for block in content.blocks] or [store.submit(read, None)]
 

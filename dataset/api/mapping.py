@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 
 from oncemap.api.columns import ChangingColumns
 from oncemap.api.core import Names, names_of
+from oncemap.elements import ELEMENT
 from oncemap.plan.reshape import Reshape, as_one_block, in_whole_batches
 from oncemap.settings import PathLike
 from oncemap.steps.assemble import MapAssembly
@@ -157,6 +158,10 @@ class MappingRows(ChangingColumns):
             raise ValueError("Pass keep_in_memory or cache_file_name, not both.")
         function, name = method_of(work.function, plan.kind)
         work, is_object = replace(work, function=function, name=name), function is not work.function
+        if is_object or (
+            self._traits.holds_elements and not self._traits.format.is_plain and ELEMENT in self.column_names
+        ):
+            self = self._as_given()
         chosen = self._traits.format
         needs_rows = plan.batched or plan.with_rank or plan.input_columns is not None or plan.assembly.remove_columns
         if is_object or (self._traits.holds_elements and chosen.is_plain and not needs_rows):

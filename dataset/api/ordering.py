@@ -27,6 +27,7 @@ from oncemap.values.features import ClassLabel, schema_for
 if TYPE_CHECKING:
     from oncemap.dataset_dict import DatasetDict
 
+_MAX_EAGER_REPEATS = 100_000
 # These say where `datasets` keeps an index. Ours is in memory.
 _INDEX_CACHE_ARGUMENTS = frozenset(
     f"{split}{name}"
@@ -149,6 +150,8 @@ class Ordering(MappingRows):
         The workers digest the rows. This process needs about 100 bytes for each.
         """
         names = None if columns is None else names_of(columns)
+        if names == ():
+            raise ValueError("drop_duplicates needs at least one column, or None for all.")
         self._content.require(names or (), "drop_duplicates")
         work = Work(options=replace(OPTIONS, num_proc=num_proc), name=", ".join(names or ()))
         hashed = self._then(self._step(work, Hashing(names)))
@@ -188,24 +191,26 @@ class Ordering(MappingRows):
         splits: dict[str, Any] = {"train": self.select(parts[0]), "test": self.select(parts[1])}
         return DatasetDict(splits)
 
-    def repeat(self, num_times: int | None = None) -> Self:
+    def repeat(self, num_times: int | None = None, *, reseed_each_epoch: bool = True) -> Self:
         """The rows again and again; without a count, or with -1, endlessly, which makes the dataset lazy.
 
         Random maps upstream draw afresh in each epoch, and some shuffles give another order; see `shuffle`.
+        `reseed_each_epoch=False` makes all epochs alike. More than 100,000 times makes the dataset lazy too.
         """
         times = None if num_times in (None, -1) else max(int(num_times or 0), 0)
-        return self._transform(Repeat(times, is_lazy=self._traits.is_lazy))
+        is_lazy = self._traits.is_lazy or (times or 0) > _MAX_EAGER_REPEATS
+        return self._transform(Repeat(times, varies=reseed_each_epoch), is_lazy=is_lazy)
 
     def concatenate(self, dataset: "Ordering") -> Self:
         """This dataset's rows, then the other's."""
-        return self._transform(Reshape(one_after_another), dataset)
+        return self._combined(Reshape(one_after_another), dataset)
 
     def add_item(self, item: Mapping[str, Any], new_fingerprint: str | None = None) -> Self:
         added = self._of(from_table(columns_to_table(rows_to_columns([item]))))
         if not self._traits.is_lazy:
             shared = {name: feature for name, feature in self.features.items() if name in item and self.num_rows}
             added = added._cast(schema_for(shared), False, RunOptions(keep_in_memory=True))
-        return self.concatenate(added)
+        return self._transform(Reshape(one_after_another), added)
 
     def flatten_indices(
         self,

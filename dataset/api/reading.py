@@ -17,7 +17,7 @@ from oncemap.elements import ELEMENT
 from oncemap.formats import Format
 from oncemap.frames import hide_own_frames
 from oncemap.plan.orders import check_position, checked_positions
-from oncemap.plan.reshape import Reshape, in_whole_batches
+from oncemap.plan.reshape import EachPart, Reshape, in_whole_batches
 from oncemap.reader import SHARED_READER_BYTES
 from oncemap.rows import Columns, Rows
 from oncemap.settings import allows_pickle
@@ -76,7 +76,7 @@ class Reading(Core):
     def materialize(self) -> Self:
         """Runs a lazy plan to its end. What iteration has computed is reused."""
         self._node.evaluate()
-        return self._with(is_lazy=False)
+        return self._then(EachPart(lambda part: part), is_lazy=False) if self._traits.is_lazy else self._with()
 
     def to_iterable_dataset(self, num_shards: int = 1) -> Self:
         """`lazy()`. Shards are not needed."""
@@ -172,9 +172,9 @@ class Reading(Core):
         """`with_format`, in place."""
         self._traits = self.with_format(*args, **options)._traits
 
-    def set_transform(self, *args: Any, **options: Any) -> None:
+    def set_transform(self, transform: Callable[..., Any] | None, *args: Any, **options: Any) -> None:
         """`with_transform`, in place."""
-        self._traits = self.with_transform(*args, **options)._traits
+        self._traits = self.with_transform(transform, *args, **options)._traits
 
     def reset_format(self) -> None:
         self.set_format()
@@ -221,7 +221,7 @@ class Reading(Core):
         done, tried = 0, set()
         present = pickles_allowed(True)(present) if allows_pickle() else present
         # A dataset that fits is worth keeping decoded for the next pass. A larger one would only push others out.
-        eager = next((node for node in (self._node, *self._node.parents) if node.is_evaluated), None)
+        eager = next((node for node in (self._node, *self._node.parents) if node.is_eager), None)
         is_small = eager is not None and sum(block.nbytes for block in eager.content.blocks) < SHARED_READER_BYTES // 2
         while True:
             try:
@@ -256,7 +256,7 @@ class Reading(Core):
                     start = stop
 
     def _repair_under(self, rows_done: int, digest: str) -> None:
-        before = self._content.offsets if self._node.is_evaluated else None
+        before = self._content.offsets if self._node.is_eager else None
         self._node.repair(digest)
         if rows_done and before is not None and before != self._content.offsets:
             raise RuntimeError("Lost cache objects were made again, and came out with other rows. Start over.")

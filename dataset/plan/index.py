@@ -38,7 +38,10 @@ class Index(Op):
 
     def is_endless(self, parents: Sequence[Node]) -> bool:
         if parents[0].is_endless:
-            raise ValueError("This needs all rows, but the dataset is endless. Shuffle with a buffer_size, or take(n).")
+            raise ValueError(
+                "This needs all rows, but the dataset is endless. Cut it with take(n), or pass buffer_size= to "
+                "shuffle and contiguous=False to shard."
+            )
         return False
 
 

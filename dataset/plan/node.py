@@ -26,9 +26,8 @@ class Op:
 
     def run(self, parents: Sequence["Node"], repairing: bool) -> Made:
         """The whole result. When `repairing`, a manifest is not to be trusted."""
-        for parent in parents:
-            parent.evaluate()
-        return Made(concatenate(list(self.stream(parents, False))))
+        wholes = [Node(Given(parent.content)) for parent in parents]
+        return Made(concatenate(list(self.stream(wholes, False))))
 
     def stream(self, parents: Sequence["Node"], in_pieces: bool) -> Stream:
         """Blocks as `run` gives them; with `in_pieces`, parts of blocks may come as they are ready."""
@@ -58,12 +57,10 @@ class Node:
     def __init__(self, op: Op, parents: Sequence["Node"] = ()) -> None:
         self.op, self.parents = op, parents
         self.is_endless = op.is_endless(parents)
+        # A lazy node is evaluated too when something needs all its rows, but goes on streaming them as before.
+        self.is_eager = False
         self._made: Made | None = None
         self._inputs: list[BlockList | None] = []
-
-    @property
-    def is_evaluated(self) -> bool:
-        return self._made is not None
 
     @property
     def content(self) -> BlockList:
@@ -75,7 +72,7 @@ class Node:
         return self._made or self._make(repairing=False)
 
     def stream(self, in_pieces: bool = False) -> Stream:
-        return iter([self._made.content]) if self._made else self.op.stream(self.parents, in_pieces)
+        return iter([self.content]) if self.is_eager else self.op.stream(self.parents, in_pieces)
 
     def at_epoch(self, epoch: int) -> "Node":
         """The same plan with fresh random draws and shuffles. What has none is shared."""

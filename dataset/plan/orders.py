@@ -44,6 +44,7 @@ def sorted_order(content: BlockList, keys: Sequence[tuple[str, str, str]], cache
 
     names = [name for name, _, _ in keys]
     content.require(names, "sort")
+    content = content.exported()
     if nested := [name for name in names if is_mutable(content.kinds[name])]:
         raise TypeError(f"Cannot sort by {nested[0]!r}, whose values are nested or of mixed types.")
     is_cached = content.num_rows >= _MIN_CACHED_ROWS and content.caches

@@ -61,21 +61,30 @@ class Span(Op):
 class Repeat(Op):
     times: int | None
     first_epoch: int = 0
-    is_lazy: bool = False
+    varies: bool = True  # Whether random transforms upstream draw anew in each epoch.
     _later_epochs: dict[int, Node] = field(default_factory=dict)
+
+    def run(self, parents: Sequence[Node], repairing: bool) -> Made:
+        parts = [node.content for node in self._epochs(parents[0])]
+        return Made(concatenate(parts or [parents[0].content.with_blocks([])]))
 
     def stream(self, parents: Sequence[Node], in_pieces: bool) -> Stream:
         if self.times == 0:
             yield next(parents[0].stream()).with_blocks([])
-        for epoch in islice(count(self.first_epoch), self.times):
-            node, rows = parents[0].at_epoch(epoch), 0
-            if node is not parents[0] and self.times is not None:
-                self._later_epochs[epoch] = node
-            for part in node.stream(in_pieces) if self.is_lazy else [node.content]:
+        for node in self._epochs(parents[0]):
+            rows = 0
+            for part in node.stream(in_pieces):
                 rows += part.num_rows
                 yield part
             if not rows and self.times is None:
                 return
+
+    def _epochs(self, first: Node) -> Iterator[Node]:
+        for epoch in islice(count(self.first_epoch), self.times):
+            node = first.at_epoch(epoch if self.varies else 0)
+            if node is not first and self.times is not None:
+                self._later_epochs[epoch] = node
+            yield node
 
     def is_endless(self, parents: Sequence[Node]) -> bool:
         return self.times is None or (self.times > 0 and parents[0].is_endless)
@@ -84,7 +93,7 @@ class Repeat(Op):
         return list(self._later_epochs.values())
 
     def for_epoch(self, epoch: int, parents: Sequence[Node]) -> Op:
-        return _LaterRepeat(Repeat(self.times, epoch * (self.times or 1), self.is_lazy), parents)
+        return _LaterRepeat(Repeat(self.times, epoch * (self.times or 1), self.varies), parents)
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
 """`flatten_indices`: blocks that hold their own rows. On Ray, a shuffled dataset is exchanged between workers."""
 
 import time
+from bisect import bisect_right
 from collections.abc import Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -37,7 +38,7 @@ class _Input(NamedTuple):
 
 class _Output(NamedTuple):
     order: Indices  # from the parts, one after another, to the result's order
-    block_rows: list[int]
+    piece_rows: list[int]  # No piece spans blocks.
 
 
 class Rewrite(StepOp):
@@ -52,9 +53,9 @@ class Rewrite(StepOp):
             return super().run(parents, repairing)
         began = time.perf_counter()
         settings.cache.prepare()
-        edits = [[edit] for edit in _exchange(source, *gathered, settings)]
+        edits = _by_block(source, _exchange(source, *gathered, settings))
         manifest.remember(edits)
-        written = sum(stored.nbytes for (edit,) in edits for stored in edit.objects())
+        written = sum(stored.nbytes for pieces in edits for edit in pieces for stored in edit.objects())
         stats = StepStats(step.name, 0, len(edits), 0, source.num_rows, written, time.perf_counter() - began, "ray")
         return made_from(step, source, edits, settings, stats)
 
@@ -86,8 +87,8 @@ def _exchange(content: BlockList, sources: dict[str, Ref], indices: Indices, set
     lengths = [part.num_rows for part in widest.segments()]
     row_bytes = sum(ref.nbytes for ref in sources.values()) / widest.num_rows
     input_bounds = np.cumsum([0, *lengths])[_cuts([int(rows * row_bytes) for rows in lengths])]
-    block_cuts = _cuts([block.nbytes for block in content.blocks])
-    output_bounds = np.array(content.offsets)[block_cuts]
+    output_bounds = np.array([*range(0, len(indices), max(1, int(PART_BYTES / (row_bytes + 1)))), len(indices)])
+    piece_bounds = np.union1d(output_bounds, content.offsets)
     input_of = np.searchsorted(input_bounds, indices, "right") - 1
     by_input = np.argsort(input_of, kind="stable")
     inputs = []
@@ -100,13 +101,22 @@ def _exchange(content: BlockList, sources: dict[str, Ref], indices: Indices, set
             inputs.append(_Input(columns, indices[places] - start, np.searchsorted(places, output_bounds).tolist()))
     outputs = [
         _Output(
-            np.argsort(np.argsort(input_of[content.offsets[first] : content.offsets[stop]], kind="stable")),
-            [block.num_rows for block in content.blocks[first:stop]],
+            np.argsort(np.argsort(input_of[start:stop], kind="stable")),
+            np.diff(
+                piece_bounds[np.searchsorted(piece_bounds, start) : np.searchsorted(piece_bounds, stop) + 1]
+            ).tolist(),
         )
-        for first, stop in pairwise(block_cuts)
+        for start, stop in pairwise(output_bounds)
     ]
     split, merge = partial(_split, content.schema, content.caches), partial(_merge, settings.cache)
     return [edit for edits in ObjectStore(settings.address).exchange(split, inputs, merge, outputs) for edit in edits]
+
+
+def _by_block(content: BlockList, edits: Sequence[Edit]) -> list[list[Edit]]:
+    blocks: list[list[Edit]] = [[] for _ in content.blocks]
+    for start, edit in zip(accumulate((edit.rows_in for edit in edits), initial=0), edits, strict=False):
+        blocks[bisect_right(content.offsets, start) - 1].append(edit)
+    return blocks
 
 
 def _split(schema: pa.Schema, caches: tuple[Cache, ...], item: _Input) -> list[pa.Table]:
@@ -123,7 +133,7 @@ def _split(schema: pa.Schema, caches: tuple[Cache, ...], item: _Input) -> list[p
 
 def _merge(cache: Cache, output: _Output, *parts: pa.Table) -> list[Edit]:
     table, reader, edits = pa.concat_tables(parts), Reader(()), []
-    for order in np.split(output.order, np.cumsum(output.block_rows)[:-1]):
+    for order in np.split(output.order, np.cumsum(output.piece_rows)[:-1]):
         columns = {
             name: NewColumn(InMemory(column).take(reader, column.type, order).combine_chunks(), True)
             for name, column in zip(table.column_names, table.columns, strict=True)

@@ -7,6 +7,8 @@ from functools import partial
 from itertools import islice
 from operator import itemgetter
 
+import pyarrow as pa
+
 from oncemap.blocks import BlockList
 from oncemap.cache.digest import key_of
 from oncemap.cache.storage import public_url
@@ -14,6 +16,7 @@ from oncemap.cache.store import Cache
 from oncemap.cluster.choose import Placement
 from oncemap.cluster.progress import Progress
 from oncemap.cluster.simple import SimpleJob, run_all, run_in_order
+from oncemap.combine import concatenate
 from oncemap.plan.node import Made, Node, Op, Stream
 from oncemap.settings import Settings
 from oncemap.sources.format import Format, Found, Portion, Scan, Source, is_intact
@@ -57,8 +60,12 @@ class ScanOp(Op):
         self.settings.cache.prepare()
         results = run_in_order(self._job(), self._portions(), self._placement())
         found = self._found(scan for scan, _ in results)
-        yield self._content(list(islice(found, 1)))
-        yield from (self._content([each]) for each in found)
+        yield (part := self._content(list(islice(found, 1))))
+        for each in found:
+            # The columns of earlier blocks stay, so that only those that first appear late are ever missing.
+            earlier = part.with_blocks([], pa.schema([(name, pa.null()) for name in part.kinds]))
+            part = self._content([each])
+            yield (part := part if part.kinds.keys() >= earlier.kinds.keys() else concatenate([earlier, part]))
 
     def _portions(self) -> list[Portion]:
         return [portion for source in self.sources for portion in self.format.portions(source)]

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from oncemap.elements import ELEMENT
+from oncemap.formats import Format
 from oncemap.nests import listed
 from oncemap.steps.assemble import ElementAssembly, FilterAssembly
 from oncemap.steps.calls import Applied, Context, call_each, filter_change
@@ -81,12 +82,12 @@ class ElementCalling:
             outputs = list(map(_merged, elements, outputs))
         while outputs:
             try:
-                return Applied([self._change(outputs)], error)
+                return Applied([self.change(outputs)], error)
             except BadOutputError as bad:
                 outputs, error = outputs[: bad.position], bad.error
         return Applied([], error)
 
-    def _change(self, outputs: list[Any]) -> Change:
+    def change(self, outputs: list[Any]) -> Change:
         if self.kind == "filter":
             return filter_change(outputs)
         is_flat = self.kind == "flat_map"
@@ -96,6 +97,22 @@ class ElementCalling:
             problem = TypeError(f"Cannot store the result: {error}.")
             raise BadOutputError(problem, first_unstorable(outputs, exact=True)) from None
         return Change(len(outputs), len(array), {ELEMENT: NewColumn(array, True)}, is_table=True, is_resized=is_flat)
+
+
+@dataclass(frozen=True)
+class Formatting:
+    """Makes each row the element that its dataset's format would give."""
+
+    format: Format
+    has_transform: bool  # It is the step's function.
+    batch_size = None
+
+    def __call__(self, function: StudiedFunction) -> Step:
+        return Step("format", self, ElementAssembly(), {"format": self.format.key}, keeps_rows=True)
+
+    def apply(self, function: Any, arrays: Mapping[str, pa.ChunkedArray], count: int, context: Context) -> Applied:
+        rows = replace(self.format, transform=function if self.has_transform else None).rows(arrays, count)
+        return Applied([ElementCalling().change(rows)])
 
 
 def _takes_more_than(function: Any, count: int) -> bool:

@@ -106,7 +106,7 @@ class StepOp(Op):
 
     def stream(self, parents: Sequence[Node], in_pieces: bool) -> Stream:
         ops, upstream = [self], parents[0]
-        while isinstance(upstream.op, StepOp) and not upstream.is_evaluated and _can_fuse(upstream.op._step, ops):
+        while isinstance(upstream.op, StepOp) and not upstream.is_eager and _can_fuse(upstream.op._step, ops):
             ops, upstream = [upstream.op, *ops], upstream.parents[0]
         functions = [op._checked_function() for op in ops]
         jobs, classes = [], []

@@ -1,8 +1,11 @@
 """How much of a block a worker does at a time."""
 
 import time
+from collections.abc import Collection
 
 from oncemap.cluster.work import Turn
+from oncemap.refs import Ref
+from oncemap.views import Gather
 
 _MAX_PIECE_BYTES = 64 << 20  # of results in memory, and so of one cache object
 _MAX_RUN_BYTES = 8 << 20  # of results as Python values
@@ -10,6 +13,17 @@ _RUN_SECONDS = 0.05  # between looks at the clock
 _MIN_SHARED_SECONDS = 0.1  # A shorter piece is not worth a task.
 _PIECE_SECONDS = 5.0
 _MAX_PIECES = 4096
+
+
+def bounds_if_too_large(columns: Collection[Ref], batch_size: int | None) -> list[int] | None:
+    """Of the pieces in which to take a block whose rows have to be copied together from all over a dataset."""
+    gathered = [ref for ref in columns if isinstance(ref, Gather)]
+    nbytes = sum(ref.nbytes for ref in gathered)
+    if nbytes <= 4 * _MAX_PIECE_BYTES:
+        return None
+    num_rows, unit = gathered[0].num_rows, batch_size or 1
+    step = max(1, num_rows * _MAX_PIECE_BYTES // nbytes // unit) * unit
+    return [*range(0, num_rows, step), num_rows] if step < num_rows else None
 
 
 class Pace:

@@ -17,7 +17,7 @@ from oncemap.values.cast import cast
 from oncemap.values.convert import conform, rebuild_list
 from oncemap.values.encode import to_array
 from oncemap.values.features import feature_of
-from oncemap.values.types import is_list
+from oncemap.values.types import exported_type, is_list
 
 _RUN_ROWS = 16_384
 OPTIONS = RunOptions(min_run_rows=_RUN_ROWS, max_run_rows=_RUN_ROWS)
@@ -128,6 +128,7 @@ class Relabelling(Casting):
     def _numbered(self, array: pa.Array, target: pa.DataType) -> pa.Array:
         import pyarrow.compute as pc
 
+        array = conform(array, exported_type(array.type))
         if is_list(array.type):
             return rebuild_list(array, target, self._numbered)
         places = pc.index_in(array, conform(to_array(list(self.numbers)), array.type))

@@ -25,12 +25,13 @@ from oncemap.settings import Settings
 from oncemap.steps.calls import Context
 from oncemap.steps.change import Change, Edit, to_edit
 from oncemap.steps.function import LoadedFunction, ShippedFunction, UnseenStateError
-from oncemap.steps.pace import Pace
+from oncemap.steps.pace import Pace, bounds_if_too_large
 from oncemap.steps.randomness import seeding
 from oncemap.steps.step import Step
 from oncemap.values.convert import to_values
 from oncemap.values.packing import pickles_allowed
 from oncemap.values.types import pack_type
+from oncemap.views import Gather
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,6 +142,13 @@ class StepWorker:
 
     def prepare(self, piece: Piece) -> Outcome | _Miss:
         began, reader = time.perf_counter(), Reader((self._cache, *piece.caches))
+        if piece.block_key is None and (
+            bounds := bounds_if_too_large(piece.columns.values(), self._step.transform.batch_size)
+        ):
+            # Digesting the values would take them all at once.
+            identities = [(name, ref.identity, pack_type(piece.kinds[name])) for name, ref in piece.columns.items()]
+            key = key_of(self._key, identities, piece.offset if self._step.is_positional else None)
+            return Outcome(key, None, list(pairwise(bounds)), [], True)
         key = piece.block_key or self._block_key(piece, reader)
         entry = self._entry(key, piece.start, piece.stop)
         found = entry.recall(self._is_whole) if self._job.reads_records else None
@@ -186,7 +194,8 @@ class StepWorker:
     def _compute(self, miss: _Miss, turn: Turn) -> Callable[[], Outcome]:
         job, options, piece, key = self._job, self._step.options, miss.piece, miss.key
         function, sandbox, tripwire = self._loaded = self._loaded or job.function.load()
-        if miss.reader is not None or key != self._latest_key:
+        is_gathered = any(isinstance(ref, Gather) for ref in piece.columns.values())
+        if miss.reader is not None or key != self._latest_key or is_gathered:
             self._reader, self._latest_key = miss.reader or Reader((self._cache, *piece.caches)), key
         began = time.perf_counter()
         arrays = self._reader.columns(piece.columns, piece.kinds)

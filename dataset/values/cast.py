@@ -7,7 +7,7 @@ import pyarrow as pa
 from oncemap.values.convert import conform, null_mask, rebuild_list, to_values
 from oncemap.values.encode import to_array
 from oncemap.values.features import ArrayND, ClassLabel, List, Value, arrow_type
-from oncemap.values.types import NUMBERS, is_json, is_list, is_struct, is_text, mark_of, public_type
+from oncemap.values.types import NUMBERS, exported_type, is_json, is_list, is_struct, is_text, mark_of, public_type
 
 
 def cast(array: pa.Array, feature: Any) -> pa.Array:
@@ -15,6 +15,8 @@ def cast(array: pa.Array, feature: Any) -> pa.Array:
     target = arrow_type(feature)
     if is_json(target) or array.null_count == len(array):
         return conform(array, target) if is_json(target) else pa.nulls(len(array), target)
+    if array.type != target:
+        array = conform(array, exported_type(array.type))
     if is_json(array.type) or (mark_of(array.type) and array.type not in (NUMBERS, target)):
         return _cast_mixed(to_values(array), feature)
     array = conform(array, public_type(array.type))
@@ -48,6 +50,10 @@ def _cast_mixed(values: list[Any], feature: Any) -> pa.Array:
         names = dict.fromkeys(name for value in values for name in value or ())
         members = {name: to_array([(value or {}).get(name) for value in values]) for name in names}
         return _struct(members, feature, len(values), to_array([value is None for value in values]))
+    if arrow_type(feature) == pa.uint64() and all(
+        value is None or (type(value) is int and 0 <= value < 2**64) for value in values
+    ):
+        return pa.array(values, pa.uint64())
     arrays = [to_array([value]) for value in values]
     if stubborn := next((array for array in arrays if is_json(array.type) or mark_of(array.type)), None):
         raise ValueError(f"{to_values(stubborn)[0]!r:.60} cannot become {arrow_type(feature)}")

@@ -120,6 +120,8 @@ def conform(array: pa.Array, target: pa.DataType) -> pa.Array:
         return packed_array(to_values(array))
     if isinstance(kind, pa.BaseExtensionType):
         return conform(array.storage, target)
+    if mark_of(kind) not in ("", mark_of(NUMBERS)) and not mark_of(target):
+        return _exported(array, target)
     if is_list(kind) and is_list(target):
         return rebuild_list(array, target, conform)
     if have_same_fields(kind, target):
@@ -133,6 +135,16 @@ def conform(array: pa.Array, target: pa.DataType) -> pa.Array:
 
         return pc.coalesce(*(child.cast(target) for child in array.flatten()))
     return array.cast(target)
+
+
+def _exported(array: pa.Array, target: pa.DataType) -> pa.Array:
+    children, mark = array.flatten(), mark_of(array.type)
+    if mark == TUPLE:
+        members = [conform(child, field.type) for child, field in zip(children, target, strict=True)]
+        return pa.StructArray.from_arrays(members, fields=list(target), mask=null_mask(array))
+    if mark.startswith(TENSOR):
+        return pa.array([None if value is None else value.tolist() for value in to_values(array)], target)
+    return conform(children[0], target)
 
 
 def null_mask(array: pa.Array) -> pa.Array | None:

@@ -292,7 +292,7 @@ def _exact_scalars(values: Sequence[Any], level: _Level) -> pa.Array:
 
 def _tensors(values: Sequence[Any], level: _Level) -> pa.Array:
     """Flat, with their shapes beside them, so that they may be ragged."""
-    if len({(is_tensor(value), getattr(value, "dtype", None)) for value in values}) > 1:
+    if len({(is_tensor(value), getattr(value, "dtype", None), getattr(value, "ndim", None)) for value in values}) > 1:
         return packed_array(values)
     arrays = list(map(_as_ndarray, values))
     if not all(map(_is_numeric, arrays)):
@@ -301,7 +301,9 @@ def _tensors(values: Sequence[Any], level: _Level) -> pa.Array:
     items = list_array([array.size for array in arrays], from_numpy(flat), None, pa.large_list(pa.null()))
     sizes = from_numpy(np.fromiter(chain.from_iterable(array.shape for array in arrays), np.int64))
     name = f"{TENSOR}:{values[0].dtype}" if is_tensor(values[0]) else TENSOR
-    return pa.StructArray.from_arrays([items, list_array([a.ndim for a in arrays], sizes, None)], [name, "shape"])
+    return pa.StructArray.from_arrays(
+        [items, list_array([a.ndim for a in arrays], sizes, None)], [name, f"shape{arrays[0].ndim}"]
+    )
 
 
 _EXACT_BUILDERS: dict[type, Builder] = {tuple: _tuples, Window: _windows}

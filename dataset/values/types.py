@@ -113,6 +113,24 @@ def public_type(kind: pa.DataType, has_huge_integers: bool = False) -> pa.DataTy
     return map_leaves(kind, plain)
 
 
+@lru_cache(maxsize=1024)
+def exported_type(kind: pa.DataType) -> pa.DataType:
+    """As other tools expect it: NumPy scalars as numbers, arrays and windows as lists, tuples as structs."""
+
+    def plain(leaf: pa.DataType) -> pa.DataType:
+        mark = mark_of(leaf)
+        if mark in (SCALAR, WINDOW):
+            return exported_type(leaf.field(0).type)
+        if mark == TUPLE:
+            return pa.struct([(str(position), exported_type(field.type)) for position, field in enumerate(leaf)])
+        if mark.startswith(TENSOR):
+            dimensions = range(int(leaf.field(1).name.removeprefix("shape")))
+            return reduce(lambda item, _: pa.list_(item), dimensions, leaf.field(0).type.value_type)
+        return pa.float64() if leaf == NUMBERS else leaf
+
+    return map_leaves(kind, plain)
+
+
 def unify_all(kinds: Iterable[pa.DataType]) -> pa.DataType:
     return reduce(unify, kinds, pa.null())
 

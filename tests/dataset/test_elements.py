@@ -3,6 +3,7 @@ import datetime as dt
 from collections import Counter
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -97,6 +98,7 @@ def test_our_transform_classes():
         (lambda ds: ds.repeat().materialize(), ValueError, "endless"),
         (lambda ds: ds.repeat().shuffle(1), ValueError, "buffer_size"),
         (lambda ds: ds.shuffle(100, 1), ValueError, "buffer_size="),
+        (lambda ds: ds.drop_duplicates([]), ValueError, "at least one column"),
         (lambda ds: ds.batch(0), ValueError, "batch_size must be"),
         (lambda ds: ds.map(sum, batched=True), TypeError, "need elements that are dicts"),
         (lambda ds: len(ds.lazy()), TypeError, "materialize"),
@@ -139,3 +141,31 @@ def test_interleaved_files_are_inputs(tmp_path, executor):
     assert read() == ["a1", "b1", "a2", "b2"]
     write_jsonl(paths[0], [{"v": "new"}])
     assert read() == ["new", "b1", "b2"]
+
+
+def test_numpy_values_are_plain_to_other_tools_and_to_column_methods(tmp_path):
+    ds = Dataset.from_tensor_slices(
+        {"y": np.array([1, 0]), "grid": np.ones((2, 1, 2), "f4"), "pair": ([1, 2], ["a", "b"])}
+    )
+    expected = [{"y": 1 - at, "grid": [[1.0, 1.0]], "pair": {"0": at + 1, "1": "ab"[at]}} for at in range(2)]
+    ds.to_parquet(tmp_path / "one.parquet")
+    tables = [ds.to_arrow(), ds.with_format("arrow")[:], pq.read_table(tmp_path / "one.parquet")]
+    assert [table.to_pylist() for table in [*tables, pq.read_table(ds.write_parquet(tmp_path / "out")[0])]] == [
+        expected
+    ] * 4
+    assert ds.sort("y").class_encode_column("y")["y"] == ds.cast_column("y", oncemap.Value("int8"))["y"][::-1] == [0, 1]
+    assert ds.with_format("numpy")[:]["grid"].shape == (2, 1, 2)
+
+
+def test_element_transforms_see_the_format():
+    tenfold = Dataset.from_dict({"n": [1, 2]}).with_transform(lambda batch: {"n": [10 * n for n in batch["n"]]})
+    assert list(tenfold.map(transforms.Map(lambda row: row["n"]))) == [10, 20]
+    assert list(tenfold.enumerate()) == list(Dataset.range(2).zip(tenfold)) == [(0, {"n": 10}), (1, {"n": 20})]
+    assert list(map(plain, tenfold.padded_batch(2))) == [{"n": [10, 20]}]
+    doubled = Dataset.range(3).with_transform(lambda numbers: [2 * n for n in numbers])
+    assert (list(doubled), list(doubled.map(str)), list(doubled.take(-1))) == ([0, 2, 4], ["0", "2", "4"], [0, 2, 4])
+
+
+def test_epochs_can_be_alike():
+    noise = list(Dataset.range(2).random_map(lambda n, rng: rng.random(), seed=0).repeat(2, reseed_each_epoch=False))
+    assert noise[:2] == noise[2:]

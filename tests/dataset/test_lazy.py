@@ -119,3 +119,16 @@ def test_later_epochs_heal(tmp_path):
     expected = list(build())
     shutil.rmtree(tmp_path / "cache" / "v1" / "objects")
     assert list(build()) == expected and len(set(expected)) == 20
+
+
+def test_a_stream_is_the_same_after_it_was_materialized(tmp_path):
+    in_files(tmp_path / "data", [{"a": 1}], [{"a": 2, "b": "x"}], [{"a": 3}])
+    ds = load_dataset("json", data_files=tmp_path / "data", split="train", streaming=True)
+    widths = ds.map(lambda row: {"width": len(row)})
+    for _ in range(2):
+        assert list(widths["width"]) == [1, 2, 2]
+        assert widths.materialize()["width"] == [2, 2, 2]
+
+
+def test_huge_counts_are_lazy():
+    assert list(Dataset.range(10**12).take(2)) == list(Dataset.range(3).repeat(10**9).take(2)) == [0, 1]

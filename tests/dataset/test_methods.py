@@ -53,6 +53,7 @@ CALLS = {
     "side by side": lambda lib, ds: lib.concatenate_datasets(
         [ds.select_columns("n"), ds.shuffle(0).select_columns("d")], axis=1
     ),
+    "other formats": lambda lib, ds: lib.concatenate_datasets([ds.with_format("numpy", ["n"]), ds]),
     "other columns": lambda lib, ds: lib.concatenate_datasets([ds.select_columns("n"), ds.select_columns(["x", "n"])]),
     "dict of splits": lambda lib, ds: (
         lib.DatasetDict(a=ds, b=ds.take(2)).shuffle(seed=2).rename_column("n", "m").sort("m")

@@ -166,3 +166,13 @@ def test_how_a_block_was_cut_does_not_reach_later_keys(executor, calls):
     assert len(cut.cache_files) > 1
     assert whole.map(later).to_list() == cut.map(later).to_list()
     assert calls.take() == 60
+
+
+@pytest.mark.parametrize(("whole", "feature"), [(1, Value("float64")), (2**60 + 1, Json())])
+def test_concatenating_integers_and_floats(whole, feature):
+    joined = oncemap.concatenate_datasets([Dataset.from_dict({"v": [value]}) for value in (whole, 0.5)])
+    assert (joined["v"], joined.features["v"]) == ([whole, 0.5], feature)
+
+
+def test_unsigned_integers_past_63_bits():
+    assert Dataset.from_dict({"v": [2**63 + 1, None]}, features={"v": Value("uint64")})["v"] == [2**63 + 1, None]
