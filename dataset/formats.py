@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from oncemap.cache.fingerprint import fingerprint
 from oncemap.elements import ELEMENT
-from oncemap.values.buffers import to_numpy
+from oncemap.values.buffers import as_array, to_numpy
 from oncemap.values.convert import as_dicts, conform_all, list_lengths, to_values
 from oncemap.values.types import exported_type, is_list, is_struct, is_text, needs_decoding
 
@@ -87,7 +87,7 @@ class Format:
     def _column(self, name: str, column: pa.ChunkedArray) -> Any:
         if self.type is None or needs_decoding(column.type):
             return to_values(column)
-        array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+        array = as_array(column)
         return _Arrays(self.type == "torch", name in self.keeping_dtype, self.options).convert(array)
 
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 from msgspec import Struct
 
 from oncemap.cache.digest import Hasher, key_of
-from oncemap.values.buffers import from_numpy, to_numpy
+from oncemap.values.buffers import as_array, from_numpy, to_numpy
 from oncemap.values.convert import conform_all
 from oncemap.values.types import pack_type, unpack_type
 
@@ -277,7 +277,7 @@ class Overlay(Ref):
     def read(self, reader: "Reader", kind: pa.DataType) -> pa.ChunkedArray:
         base, top, mask = self.children
         both = pa.chunked_array(base.read(reader, kind).chunks + top.read(reader, kind).chunks, kind)
-        is_top = to_numpy(mask.read(reader, pa.bool_()).combine_chunks())
+        is_top = to_numpy(as_array(mask.read(reader, pa.bool_())))
         return both.take(from_numpy(np.arange(self.num_rows) + is_top * self.num_rows))
 
 

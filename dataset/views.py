@@ -11,7 +11,7 @@ from oncemap.cache.digest import digest_bytes, key_of
 from oncemap.cache.store import Cache, MissingObjectError
 from oncemap.reader import Reader, shared_reader, store
 from oncemap.refs import Indices, InMemory, Object, Ref, Stored
-from oncemap.values.buffers import from_numpy, list_array
+from oncemap.values.buffers import as_array, from_numpy, list_array
 from oncemap.values.convert import conform_all
 from oncemap.values.types import pack_type
 
@@ -145,7 +145,7 @@ class Grouped(Ref):
 
     def read(self, reader: Reader, kind: pa.DataType) -> pa.ChunkedArray:
         items = self.children[0].view(reader, self._kind)
-        return conform_all([list_array(self._lengths, items.combine_chunks(), None)], kind)
+        return conform_all([list_array(self._lengths, as_array(items), None)], kind)
 
     def _slice(self, start: int, stop: int) -> Ref:
         first, lengths = int(self._lengths[:start].sum()), self._lengths[start:stop]

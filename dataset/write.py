@@ -15,6 +15,7 @@ from oncemap.cluster.progress import Progress
 from oncemap.cluster.simple import SimpleJob, run_all
 from oncemap.reader import Reader
 from oncemap.settings import PathLike, Settings
+from oncemap.values.buffers import empty_table
 from oncemap.values.features import Features
 
 _FILE_BYTES = 64 << 20
@@ -39,7 +40,7 @@ def _write_file(storage: Storage, schema: pa.Schema, caches: tuple[Cache, ...], 
 
     reader, sink = Reader(caches), pa.BufferOutputStream()
     tables = [reader.table(block.columns, schema) for block in file.blocks]
-    table = pa.concat_tables(tables) if tables else schema.empty_table()
+    table = pa.concat_tables(tables) if tables else empty_table(schema)
     group_rows = max(1, len(table) * _ROW_GROUP_BYTES // max(table.nbytes, _ROW_GROUP_BYTES))
     pq.write_table(table, sink, group_rows, compression=compression, write_page_checksum=True)
     storage.write(file.url, sink.getvalue())

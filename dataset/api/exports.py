@@ -13,6 +13,7 @@ from oncemap.formats import Format, to_pandas
 from oncemap.reader import Reader
 from oncemap.settings import PathLike
 from oncemap.single_file import write_csv, write_json, write_one_file, write_one_parquet
+from oncemap.values.buffers import empty_table
 from oncemap.values.convert import conform_all
 from oncemap.write import exported_schema, write_parquet
 
@@ -145,4 +146,4 @@ class Exporting(Reading):
 
 
 def _read_block(schema: pa.Schema, caches: tuple[Cache, ...], block: Block | None) -> pa.Table:
-    return schema.empty_table() if block is None else Reader(caches).table(block.columns, schema)
+    return empty_table(schema) if block is None else Reader(caches).table(block.columns, schema)

@@ -24,6 +24,7 @@ from oncemap.steps.op import StepOp, Work
 from oncemap.steps.runner import made_from, manifest_of
 from oncemap.steps.step import RunOptions
 from oncemap.steps.tabular import Storing
+from oncemap.values.buffers import as_array
 from oncemap.views import Gather
 
 # Of one task's input or output. The parts in between number inputs times outputs.
@@ -135,7 +136,7 @@ def _merge(cache: Cache, output: _Output, *parts: pa.Table) -> list[Edit]:
     table, reader, edits = pa.concat_tables(parts), Reader(()), []
     for order in np.split(output.order, np.cumsum(output.piece_rows)[:-1]):
         columns = {
-            name: NewColumn(InMemory(column).take(reader, column.type, order).combine_chunks(), True)
+            name: NewColumn(as_array(InMemory(column).take(reader, column.type, order)), True)
             for name, column in zip(table.column_names, table.columns, strict=True)
         }
         edits.append(to_edit([Change(len(order), len(order), columns)], cache))

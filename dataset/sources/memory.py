@@ -15,6 +15,7 @@ from oncemap.refs import InMemory, Nulls
 from oncemap.settings import allows_pickle
 from oncemap.sources.format import Found, Parsed
 from oncemap.steps.change import unstorable
+from oncemap.values.buffers import as_array
 from oncemap.values.convert import conform, join
 from oncemap.values.encode import is_column, to_array
 from oncemap.values.features import own_schema
@@ -84,7 +85,7 @@ def store_table(cache: Cache, table: Any) -> list[Parsed]:
     content, reader = from_table(table), Reader(())
     parts = [reader.columns(block.columns, content.kinds) for block in content.blocks]
     empty = [{name: pa.chunked_array([], kind) for name, kind in content.kinds.items()}]
-    arrays = [{name: column.combine_chunks() for name, column in part.items()} for part in parts or empty]
+    arrays = [{name: as_array(column) for name, column in part.items()} for part in parts or empty]
     return [store_block([(len(next(iter(each.values()), ())), each)], cache) for each in arrays]
 
 

@@ -9,6 +9,7 @@ import msgspec
 import pyarrow as pa
 
 from oncemap.steps.change import Change, NewColumn, unstorable
+from oncemap.values.buffers import as_array
 from oncemap.values.convert import conform, join, to_values
 from oncemap.values.encode import is_column, to_array
 from oncemap.values.packing import UnstorableError
@@ -52,7 +53,7 @@ class Inputs:
         return name not in self.mutable or (self._before.get(name) or b"") == _freeze(values)
 
     def unchanged(self, name: str, is_returned: bool) -> NewColumn:
-        return NewColumn(self.arrays[name].combine_chunks(), is_returned, "same")
+        return NewColumn(as_array(self.arrays[name]), is_returned, "same")
 
 
 def _freeze(values: list[Any]) -> bytes | None:
@@ -203,9 +204,7 @@ def _table_change(outputs: Sequence[Any], count: int) -> Change:
         tables.append(pa.Table.from_pandas(output, preserve_index=False) if is_pandas else pa.table(output))
     columns = {}
     for name in dict.fromkeys(name for table in tables for name in table.column_names):
-        parts = [
-            table[name].combine_chunks() if name in table.column_names else pa.nulls(len(table)) for table in tables
-        ]
+        parts = [as_array(table[name]) if name in table.column_names else pa.nulls(len(table)) for table in tables]
         columns[name] = NewColumn(join([conform(part, public_type(part.type)) for part in parts]), True)
     is_resized = sum(map(len, tables)) != count or (len(tables) > 1 and any(len(table) != 1 for table in tables))
     return Change(count, sum(map(len, tables)), columns, is_table=True, is_resized=is_resized)

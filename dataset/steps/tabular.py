@@ -13,6 +13,7 @@ from oncemap.steps.calls import Applied, Context
 from oncemap.steps.change import Change, Edit, NewColumn
 from oncemap.steps.function import StudiedFunction
 from oncemap.steps.step import RunOptions, Step
+from oncemap.values.buffers import as_array
 from oncemap.values.cast import cast
 from oncemap.values.convert import conform, rebuild_list
 from oncemap.values.encode import to_array
@@ -67,7 +68,7 @@ class Storing(Tabular):
     kind = "flatten_indices"
 
     def columns(self, arrays: Mapping[str, pa.ChunkedArray]) -> dict[str, pa.Array]:
-        return {name: array.combine_chunks() for name, array in arrays.items()}
+        return {name: as_array(array) for name, array in arrays.items()}
 
     def assemble(self, source: BlockList, edits: Edits) -> BlockList:
         return source.with_blocks(super().assemble(source, edits).blocks)
@@ -92,7 +93,7 @@ class Casting(Tabular):
         for name, array in arrays.items():
             feature = feature_of(self.target.field(name))
             try:
-                columns[name] = cast(array.combine_chunks(), feature)
+                columns[name] = cast(as_array(array), feature)
             except ValueError as error:
                 raise ValueError(f"Cannot cast the column {name!r} to {feature}: {error}") from None
         return columns
@@ -121,9 +122,7 @@ class Relabelling(Casting):
         return {**super().parameters(), "numbers": repr(self.numbers)}
 
     def columns(self, arrays: Mapping[str, pa.ChunkedArray]) -> dict[str, pa.Array]:
-        return {
-            name: self._numbered(array.combine_chunks(), self.target.field(name).type) for name, array in arrays.items()
-        }
+        return {name: self._numbered(as_array(array), self.target.field(name).type) for name, array in arrays.items()}
 
     def _numbered(self, array: pa.Array, target: pa.DataType) -> pa.Array:
         import pyarrow.compute as pc

@@ -29,6 +29,17 @@ def to_numpy(array: pa.Array) -> Numbers:
     return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
 
 
+def as_array(column: pa.ChunkedArray) -> pa.Array:
+    """Unlike `combine_chunks`, it copies no lone chunk, and can make an empty array with JSON inside."""
+    if column.num_chunks == 1:
+        return column.chunk(0)
+    return pa.concat_arrays(column.chunks) if column.num_chunks else pa.nulls(0, column.type)
+
+
+def empty_table(schema: pa.Schema) -> pa.Table:
+    return pa.Table.from_arrays([pa.nulls(0, kind) for kind in schema.types], schema=schema)
+
+
 def with_validity(array: pa.Array, is_present: Numbers) -> pa.Array:
     """For a new array of numbers or strings."""
     return pa.Array.from_buffers(array.type, len(array), [_bitmap(is_present), *array.buffers()[1:]])

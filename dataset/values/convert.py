@@ -37,7 +37,7 @@ def to_values(array: pa.Array | pa.ChunkedArray) -> list[Any]:
     if isinstance(array, pa.ChunkedArray):
         return [value for chunk in array.chunks for value in to_values(chunk)]
     if array.null_count:
-        present = iter(to_values(array.drop_null()))
+        present = iter(to_values(array.filter(array.is_valid())))
         return [next(present) if is_valid else None for is_valid in array.is_valid().to_pylist()]
     if is_json(array.type):
         return list(map(json.loads, array.storage.to_pylist()))

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from oncemap.values.buffers import Numbers, bytes_array, from_numpy, list_array, text_array, with_validity
+from oncemap.values.buffers import Numbers, as_array, bytes_array, from_numpy, list_array, text_array, with_validity
 from oncemap.values.convert import join, json_array, packed_array, to_values
 from oncemap.values.packing import UnstorableError, is_tensor, tensor_to_numpy, unstorable_type
 from oncemap.values.types import SCALAR, TENSOR, WINDOW, tuple_type
@@ -77,7 +77,7 @@ def _from_container(values: Any, level: _Level) -> pa.Array:
     if hasattr(values, "to_arrow"):
         values = values.to_arrow()
     if isinstance(values, pa.Array | pa.ChunkedArray):
-        return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+        return as_array(values) if isinstance(values, pa.ChunkedArray) else values
     if hasattr(values, "iloc"):
         # pandas has types of its own, and marks what is missing with NaN.
         if values.dtype != object:

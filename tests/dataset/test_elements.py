@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
@@ -41,12 +41,15 @@ elements = st.recursive(
 
 @settings(max_examples=150)
 @given(st.lists(elements, min_size=1, max_size=4), st.integers(0, 4))
+@example([[False, 0], None], 0)
 def test_elements_of_any_type_come_back_as_they_were(tmp_path_factory, values, cut):
     positions = [{"at": at} for at in range(len(values))]
     ds = in_files(tmp_path_factory.mktemp("elements"), positions[:cut], positions[cut:])
     mapped = ds.apply(transforms.Map(lambda row: values[row["at"]]))
     assert exactly(list(mapped)) == exactly(list(Dataset.from_elements(values))) == exactly(values)
     assert exactly(mapped.select(range(len(values))[::-1])[0]) == exactly(values[-1])
+    assert exactly(list(mapped.shuffle(0).flatten_indices().take(0).concatenate(mapped))) == exactly(values)
+    assert mapped.to_arrow().num_rows == len(values) and mapped.take(0).to_arrow().num_rows == 0
 
 
 def test_tensors_keep_dtype_and_shape():
