@@ -75,6 +75,9 @@ def _run(job_id: bytes, surroundings: _Surroundings, shipment: Any, task: Task) 
             _started[job_id] = worker or pickle.loads(shipment).start()
         return _started[job_id]
 
+    if "TOKENIZERS_PARALLELISM" not in surroundings.variables:
+        # As Ray does for OpenMP: where every core has a task, a tokenizer's threads only get in each other's way.
+        os.environ["TOKENIZERS_PARALLELISM"] = "false" if task.fills_cluster else "true"
     return run_task(get_worker, task, has_spare_cores=False)
 
 
@@ -101,6 +104,7 @@ class RayExecutor:
         return max(1, self._cpus)
 
     def submit(self, task: Task) -> Any:
+        task = task._replace(fills_cluster=task.fills_cluster and task.turn.workers >= self._cpus)
         return _remote_run().remote(self._job_id, self._surroundings, self._shipment, task)
 
     def next_done(self, handles: Sequence[Any], timeout: float) -> tuple[Any, Report] | None:

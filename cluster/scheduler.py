@@ -103,5 +103,10 @@ class Scheduler:
             else:
                 share_after = _SHARE_SECONDS
             slot = heapq.heappop(self._free_slots) if self._free_slots else len(self._running)
-            task = Task(items, Turn(slot, workers, share_after), 2 * _TASK_SECONDS)
+            task = Task(
+                items,
+                Turn(slot, workers, share_after),
+                2 * _TASK_SECONDS,
+                len(self._queue) + len(self._running) + 1 >= workers,
+            )
             self._running[self._executor.submit(task)] = task

@@ -52,6 +52,7 @@ class Task(NamedTuple):
     items: Sequence[Item]
     turn: Turn
     seconds: float  # No further item is begun after this long.
+    fills_cluster: bool = False  # Whether there is work for every core.
 
 
 class Report(NamedTuple):
