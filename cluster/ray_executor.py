@@ -16,6 +16,7 @@ from oncemap.cluster.task import run_task
 from oncemap.cluster.work import Job, Report, Task, Worker
 
 _RECOUNT_SECONDS = 2.0
+_GRACE_SECONDS = 2.0
 _MAX_CRASH_RETRIES = 3
 # Ray sets these for each worker.
 _WORKERS_OWN = ("RAY_", "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES")
@@ -118,7 +119,10 @@ class RayExecutor:
             return done[0], Report([], 0, Failure.of(problem))
 
     def abandon(self, handles: Sequence[Any]) -> None:
-        for handle in handles:
+        # Cancelling a task just as it starts or ends is a race inside Ray, so quick ones are left to finish.
+        _, slow = ray.wait(list(handles), num_returns=len(handles), timeout=_GRACE_SECONDS)
+        for handle in slow:
             ray.cancel(handle)
-        # A cancelled task saves the rows that it has finished.
-        ray.wait(list(handles), num_returns=len(handles), timeout=_RECOUNT_SECONDS)
+        if slow:
+            # A cancelled task saves the rows that it has finished.
+            ray.wait(slow, num_returns=len(slow), timeout=_GRACE_SECONDS)
