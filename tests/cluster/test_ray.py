@@ -134,3 +134,12 @@ def test_what_a_script_defines_works_on_workers(tmp_path):
         print(oncemap.Dataset.from_dict({"n": [1]}).map(fn, depends_on=[shapes])[0]["v"])
     """
     assert run_script(script, tmp_path, ONCEMAP_EXECUTOR="ray").stdout == "[2, 3, <class 'int'>, 'n=1', 'job.py', 3]\n"
+
+
+def test_the_driver_survives_failures_beside_quick_tasks(tmp_path):
+    # Ray aborts the process if a task is cancelled just as it ends.
+    oncemap.configure(executor="ray")
+    ds = in_files(tmp_path / "data", *([{"n": n}] for n in range(3)))
+    for _ in range(200):
+        with pytest.raises(ZeroDivisionError):
+            ds.map(lambda row: row["n"] / 0)
