@@ -17,7 +17,7 @@ from benchmarks.bucket import served
 from benchmarks.case import Case
 from benchmarks.data import Inputs
 
-MODULES = ["benchmarks.maps", "benchmarks.fingerprints", "benchmarks.chains", "benchmarks.files"]
+MODULES = ["benchmarks.maps", "benchmarks.fingerprints", "benchmarks.chains", "benchmarks.files", "benchmarks.training"]
 # Rounds after the first are spent only on contenders that could still be the best peer.
 CONTENDING = 2
 

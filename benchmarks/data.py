@@ -67,6 +67,13 @@ class Inputs:
     def _make_reviews(self, folder: Path) -> None:
         self._write(folder, self._tables(4, 24_000, 3900), 2000)
 
+    def _make_tokens(self, folder: Path) -> None:
+        def with_tokens(table: pa.Table) -> pa.Table:
+            tokens = np.random.default_rng(table["id"][0].as_py()).zipf(1.2, (len(table), 512)) % 30_000
+            return table.select(["id"]).append_column("input_ids", [list(tokens.astype(np.int32))])
+
+        self._write(folder, map(with_tokens, self._tables(8, 400_000, 2)), 10_000)
+
     def _write_lines(self, folder: Path, tables: Iterator[pa.Table]) -> None:
         for number, table in enumerate(tables):
             (folder / f"{number:05}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in table.to_pylist()))

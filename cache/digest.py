@@ -6,6 +6,7 @@ import msgspec
 from blake3 import blake3
 
 _DIGEST_BYTES = 20
+DIGEST_LENGTH = 2 * _DIGEST_BYTES
 _THREADED_FROM_BYTES = 4 << 20
 _READ_BYTES = 8 << 20
 

@@ -1,11 +1,15 @@
-"""Copies of a remote cache's objects on this machine's disk, bounded in size."""
+"""Copies on this machine's disk, bounded in size: of a remote cache's objects, and of what a loader decodes."""
 
 import glob
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from typing import Any
 
+import pyarrow as pa
+
+from oncemap.cache.digest import DIGEST_LENGTH, digest_bytes
 from oncemap.cache.storage import LocalStorage
 
 DEFAULT_LIMIT_BYTES = 20 << 30
@@ -44,6 +48,21 @@ class LocalTier:
                 self._bytes_until_scan = self._limit_bytes // _SCANS_PER_LIMIT
                 self._shrink_to(self._limit_bytes - self._bytes_until_scan - len(data))
             LocalStorage().write(self.use(name), data)
+
+    def derived(self, key: str, make: Callable[[], pa.Buffer]) -> pa.Buffer:
+        """Data that only this machine keeps. It is made unless it is here and whole; its digest follows it."""
+        name = f"{key}.arrow"
+        if (found := self._checked(name)) is None:
+            data = make()
+            self.add(name, b"".join((data, digest_bytes(data).encode())))
+            found = self._checked(name) or data
+        return found
+
+    def _checked(self, name: str) -> pa.Buffer | None:
+        with suppress(OSError), pa.memory_map(self.use(name)) as file:
+            data = file.read_buffer(max(file.size() - DIGEST_LENGTH, 0))
+            return data if data.size and digest_bytes(data).encode() == file.read() else None
+        return None
 
     def _shrink_to(self, size: int) -> None:
         copies = []

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 import pyarrow as pa
 
-from oncemap.cache.digest import digest_bytes, key_of
+from oncemap.cache.digest import DIGEST_LENGTH, digest_bytes, key_of
 from oncemap.cache.leases import Lease
 from oncemap.cache.local_tier import DEFAULT_LIMIT_BYTES, LocalTier, local_tier, user_cache_folder
 from oncemap.cache.storage import LocalStorage, StorageError, locate, public_url
@@ -20,7 +20,6 @@ from oncemap.cache.storage.requests import at_once
 
 FORMAT_VERSION = 1
 RECORD_MAGIC = b"oncemap%d\n" % FORMAT_VERSION
-_CHECKSUM_LENGTH = len(digest_bytes(b""))
 _MAX_REMEMBERED_FILES = 100_000
 _POLL_SECONDS = 0.2
 
@@ -53,7 +52,7 @@ class Cache:
         if not self.storage.is_remote:
             self.storage = LocalStorage(self.place, is_private=self.place == user_cache_folder())
         self.root = f"{self.place}/v{FORMAT_VERSION}"
-        self._tier_bytes, self._beneath = tier_bytes, beneath if beneath and beneath.root != self.root else None
+        self.tier_bytes, self._beneath = tier_bytes, beneath if beneath and beneath.root != self.root else None
         self._id: bytes | None = None
 
     def __eq__(self, other: object) -> bool:
@@ -63,8 +62,12 @@ class Cache:
         return hash(self.root)
 
     @property
+    def tier(self) -> LocalTier:
+        return local_tier(self.tier_bytes)
+
+    @property
     def _tier(self) -> LocalTier | None:
-        return local_tier(self._tier_bytes) if self.storage.is_remote else None
+        return self.tier if self.storage.is_remote else None
 
     @property
     def is_remote(self) -> bool:
@@ -149,7 +152,7 @@ class Cache:
 
     def record_body(self, shelf: Shelf, key: str) -> memoryview | None:
         data = self.storage.read(self.record_url(shelf, key)) or b""
-        body = memoryview(data)[len(RECORD_MAGIC) + _CHECKSUM_LENGTH :]
+        body = memoryview(data)[len(RECORD_MAGIC) + DIGEST_LENGTH :]
         return body if data.startswith(_record_header(key, body)) else None
 
     def put_record(self, shelf: Shelf, key: str, record: object) -> None:

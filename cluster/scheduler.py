@@ -95,7 +95,7 @@ class Scheduler:
         """Each item with its result, as they finish. Closing it cancels the tasks in flight."""
         try:
             while self._queue or self._running or self._delayed:
-                self._fill()
+                self.fill()
                 done = self._next_done()
                 if done is None:
                     on_wait()
@@ -146,7 +146,8 @@ class Scheduler:
     def _crashes_of(self, item: Item) -> int:
         return self._losses[id(item)].crashes if id(item) in self._losses else 0
 
-    def _fill(self) -> None:
+    def fill(self) -> None:
+        """Gives tasks to the workers that are free. A stream calls it before it waits for its reader."""
         while self._delayed and self._delayed[0][0] <= time.monotonic():
             self._queue.append(self._delayed.popleft()[1])
         pace = self._recent_seconds / self._recent_weight if self._recent_weight > 0 else None

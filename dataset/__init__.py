@@ -8,6 +8,7 @@ from oncemap.column import Column
 from oncemap.dataset import Dataset, concatenate_datasets, interleave_datasets
 from oncemap.dataset_dict import DatasetDict
 from oncemap.load import load_dataset, load_from_disk
+from oncemap.loading.sampler import IndexSampler, ShardOptions
 from oncemap.settings import configure
 from oncemap.skipped import Skipped
 from oncemap.sources.format import MalformedFileError
@@ -41,11 +42,13 @@ __all__ = [
     "Features",
     "FingerprintError",
     "Image",
+    "IndexSampler",
     "Json",
     "LargeList",
     "List",
     "MalformedFileError",
     "Sequence",
+    "ShardOptions",
     "Skipped",
     "SourceChangedError",
     "StorageError",

@@ -56,6 +56,10 @@ class BlockList:
         return self.offsets[-1]
 
     @cached_property
+    def nbytes(self) -> int:
+        return sum(block.nbytes for block in self.blocks)
+
+    @cached_property
     def identity(self) -> str:
         columns = [self.column_identity(name) for name in self.schema.names]
         seams = [[block.origin.seams for block in self.blocks]] if self.has_seams else []

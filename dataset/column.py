@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from oncemap.formats import Format
+
 if TYPE_CHECKING:
     from oncemap.api.reading import Reading
 
@@ -27,9 +29,7 @@ class Column(Sequence[Any]):
         return self._descend([found])[0] if isinstance(key, int | np.integer) else self._descend(found)
 
     def __iter__(self) -> Iterator[Any]:
-        for batch in self._source._in_windows(
-            self._names(), None, lambda chosen, columns, count: chosen.batch(columns)
-        ):
+        for batch in self._source._in_windows(self._names(), None, Format.batches):
             yield from self._descend(batch[self._name])
 
     def _names(self) -> list[str]:

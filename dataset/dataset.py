@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from oncemap.api.core import checked_datasets
 from oncemap.api.creating import Creating
 from oncemap.plan.mixing import STRATEGIES, Mix
 from oncemap.plan.reshape import Reshape, one_after_another, side_by_side
@@ -20,7 +21,7 @@ def concatenate_datasets(dsets: Sequence[Dataset], info: Any = None, split: Any 
     """One dataset after another, with all their columns; or with `axis=1`, side by side."""
     if axis not in (0, 1):
         raise ValueError(f"axis must be 0 or 1, got {axis!r}.")
-    first, *others = _checked(dsets)
+    first, *others = checked_datasets(dsets)
     return first._combined(Reshape(side_by_side if axis else one_after_another), *others)
 
 
@@ -38,7 +39,7 @@ def interleave_datasets(
         stopping_strategy: "first_exhausted" ends with the first dataset's last row. "all_exhausted" starts the
             others again until each has ended once; "all_exhausted_without_replacement" goes on without them.
     """
-    first, *others = _checked(datasets)
+    first, *others = checked_datasets(datasets)
     if stopping_strategy not in STRATEGIES:
         raise ValueError(f"stopping_strategy must be one of {STRATEGIES}, got {stopping_strategy!r}.")
     if probabilities is not None:
@@ -51,9 +52,3 @@ def interleave_datasets(
             raise ValueError(f"There must be a probability for each dataset, and their sum be 1; got {probabilities}.")
         seed = first._seed_or_draw(seed)
     return first._combined(Mix(probabilities, seed, stopping_strategy), *others)
-
-
-def _checked(datasets: Sequence[Dataset]) -> Sequence[Dataset]:
-    if not datasets or not all(isinstance(each, Dataset) for each in datasets):
-        raise ValueError("Pass a list of one or more Datasets. From a DatasetDict, pick the splits: ds['train'].")
-    return datasets

@@ -14,8 +14,8 @@ from oncemap.writers.saving import save_splits
 
 _TRANSFORMS = frozenset(
     """align_labels_with_mapping apply cast cast_column class_encode_column drop_duplicates filter flatten
-    flatten_indices lazy materialize remove_columns rename_column rename_columns select_columns sort with_format
-    with_transform""".split()  # noqa: SIM905
+    flatten_indices lazy materialize pack remove_columns rename_column rename_columns select_columns sort
+    with_format with_transform""".split()  # noqa: SIM905
 )
 _IN_PLACE = frozenset({"set_format", "set_transform", "reset_format"})
 _PROPERTIES = frozenset({"cache_files", "column_names", "data", "errors", "num_columns", "num_rows", "shape"})

@@ -27,19 +27,26 @@ def _across(elements: Sequence[Any], join: Callable[..., Any], structure: tuple[
     return {key: member(key) for key in keys} if isinstance(first, dict) else type(first)(map(member, keys))
 
 
+def across_leaves(elements: Sequence[Any], join: Callable[[Sequence[Any]], Any]) -> Any:
+    """Lists are leaves here."""
+    return _across(elements, join, (dict, tuple))
+
+
+def for_leaves(element: Any, change: Callable[[Any], Any]) -> Any:
+    return across_leaves([element], lambda leaves: change(leaves[0]))
+
+
 def stack(elements: Sequence[Any]) -> Any:
     """Grain's batch: an array for each leaf."""
-    return _across(elements, _stack_leaves, (dict, tuple, list))
+    return _across(elements, stack_leaves, (dict, tuple, list))
 
 
-def _stack_leaves(leaves: Sequence[Any]) -> Any:
-    if is_tensor(leaves[0]):
-        return import_module("torch").stack(list(leaves))
+def stack_leaves(leaves: Sequence[Any], advice: str = "See padded_batch.") -> Any:
     try:
-        return np.array(leaves)
-    except ValueError:
-        shapes = sorted({np.shape(leaf) for leaf in leaves})
-        raise ValueError(f"Cannot batch values of the shapes {shapes[:4]}. See padded_batch.") from None
+        return import_module("torch").stack(list(leaves)) if is_tensor(leaves[0]) else np.array(leaves)
+    except (ValueError, RuntimeError):
+        shapes = sorted({tuple(np.shape(leaf)) for leaf in leaves})
+        raise ValueError(f"Cannot batch values of the shapes {shapes[:4]}. {advice}") from None
 
 
 def pad_and_stack(elements: Sequence[Any], shapes: Any, fill: Any, default_size: int | None = None) -> Any:
@@ -87,7 +94,7 @@ def unstack(element: Any) -> list[Any]:
 
 
 def window_per_leaf(elements: Sequence[Any]) -> Any:
-    return _across(elements, Window, (dict, tuple))
+    return across_leaves(elements, Window)
 
 
 def listed(elements: Any, max_fan_out: int | None) -> list[Any]:

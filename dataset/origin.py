@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import pyarrow as pa
 
 from oncemap.reader import Reader
-from oncemap.refs import Ref, Seams
+from oncemap.refs import Indices, Ref, Seams
 from oncemap.values.buffers import text_array
 from oncemap.values.convert import conform_all
 
@@ -67,6 +67,18 @@ def seamed(origin: Ref, seams: Seams) -> Ref:
     """The seams travel with the origin, so every operation that keeps a block's rows keeps them too."""
     seams = seams.within(0, origin.num_rows)
     return _Seamed(origin, seams) if seams.ends else origin
+
+
+class Numbered(Ref):
+    """Rows that a loader has picked from all over one epoch of a dataset."""
+
+    def __init__(self, positions: Indices, epoch: int, first_index: int) -> None:
+        self.positions, self.epoch = positions, epoch
+        self.first_index = first_index  # of the epoch, for steps that draw anew in each
+        self.num_rows, self.nbytes = len(positions), 0
+
+    def read(self, reader: Reader, kind: pa.DataType) -> pa.ChunkedArray:
+        return pa.chunked_array([pa.nulls(self.num_rows, kind)])
 
 
 class Derived(Ref):

@@ -6,17 +6,26 @@ import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from oncemap.cache.digest import digest_bytes
 from oncemap.cache.store import Cache, MissingObjectError
-from oncemap.refs import Object, Ref, Stored, to_ipc
+from oncemap.refs import Object, Ref, to_ipc
 from oncemap.values.types import pack_type
 
 SHARED_READER_BYTES = 1 << 30
+MAX_UNCOPIED_BYTES = SHARED_READER_BYTES // 4  # A larger dataset that is read in random order gets decoded copies.
 _MAX_REMEMBERED_COLUMNS = 16_384  # Each may be a memory map, of which a process may have 65,530.
+# A copy that the tier has evicted takes room for as long as it is mapped. So many stay, for a loader's open blocks.
+_MIN_MAPPED_COLUMNS = 1024
+
+
+class _Remembered(NamedTuple):
+    column: pa.ChunkedArray
+    nbytes: int
+    mapped_bytes: int
 
 
 class Reader:
@@ -24,8 +33,8 @@ class Reader:
 
     def __init__(self, caches: Sequence[Cache], max_bytes: int = sys.maxsize, min_columns: int = 1) -> None:
         self.caches, self._max_bytes, self.min_columns = caches, max_bytes, min_columns
-        self._remembered: OrderedDict[str, tuple[pa.ChunkedArray, int]] = OrderedDict()
-        self._bytes = 0
+        self._remembered: OrderedDict[str, _Remembered] = OrderedDict()
+        self._bytes = self._mapped_bytes = 0
         # The references that the current read needs, so that those in one file can be fetched together.
         self.wanted: list[Ref] = []
         self.fetched: dict[str, pa.ChunkedArray] = {}
@@ -53,10 +62,10 @@ class Reader:
         return ref.identity in self._remembered
 
     def remembered(self, ref: Ref, kind: pa.DataType) -> pa.ChunkedArray:
-        column, _ = self._remembered.get(ref.identity, (None, 0))
-        if column is not None and column.type == kind:
+        found = self._remembered.get(ref.identity)
+        if found is not None and found.column.type == kind:
             self._remembered.move_to_end(ref.identity)
-            return column
+            return found.column
         return self._remember(ref, kind, ref.read(self, kind))
 
     def read_ahead(self, blocks: Sequence[Mapping[str, Ref]], kinds: Mapping[str, pa.DataType]) -> None:
@@ -73,13 +82,24 @@ class Reader:
                     self._remember(ref, kinds[name], columns[name])
 
     def _remember(self, ref: Ref, kind: pa.DataType, column: pa.ChunkedArray) -> pa.ChunkedArray:
-        is_mapped = isinstance(ref, Stored) and ref.object.type == kind and ref.object.data is None
-        size = 0 if is_mapped else column.get_total_buffer_size()
-        self._bytes += size - self._remembered.pop(ref.identity, (None, 0))[1]
-        self._remembered[ref.identity] = (column, size)
-        while len(self._remembered) > (self.min_columns if self._bytes > self._max_bytes else _MAX_REMEMBERED_COLUMNS):
-            self._bytes -= self._remembered.popitem(last=False)[1][1]
+        if ref.identity in self._remembered:
+            self._forget(ref.identity)
+        size, is_mapped = column.get_total_buffer_size(), ref.is_mapped_as(kind)
+        entry = self._remembered[ref.identity] = _Remembered(column, size * (not is_mapped), size * is_mapped)
+        self._bytes, self._mapped_bytes = self._bytes + entry.nbytes, self._mapped_bytes + entry.mapped_bytes
+        while len(self._remembered) > self._columns_allowed():
+            self._forget(next(iter(self._remembered)))
         return column
+
+    def _columns_allowed(self) -> int:
+        if self._bytes > self._max_bytes:
+            return self.min_columns
+        is_over_tier = self.caches and self._mapped_bytes > self.caches[0].tier_bytes
+        return _MIN_MAPPED_COLUMNS if is_over_tier else _MAX_REMEMBERED_COLUMNS
+
+    def _forget(self, identity: str) -> None:
+        entry = self._remembered.pop(identity)
+        self._bytes, self._mapped_bytes = self._bytes - entry.nbytes, self._mapped_bytes - entry.mapped_bytes
 
 
 @functools.cache

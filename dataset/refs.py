@@ -1,7 +1,7 @@
 """References to the values of one column in one block. They are small, and read nothing until asked."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -11,6 +11,7 @@ import pyarrow as pa
 from msgspec import Struct
 
 from oncemap.cache.digest import Hasher, digest_bytes, key_of
+from oncemap.values import taking
 from oncemap.values.buffers import as_array, from_numpy, to_numpy
 from oncemap.values.convert import conform_all
 from oncemap.values.types import pack_type, unpack_type
@@ -18,11 +19,10 @@ from oncemap.values.types import pack_type, unpack_type
 if TYPE_CHECKING:
     from oncemap.reader import Reader
 
-Indices = np.ndarray[Any, np.dtype[np.int64]]
+Indices = taking.Indices
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _MAX_JOINED_BYTES = 256 << 20
-_MAX_TAKEN_BYTES = 1 << 30  # below the reach of 32-bit offsets
 
 
 def write_ipc(column: pa.ChunkedArray, sink: Any) -> None:
@@ -62,39 +62,12 @@ def digest_stretches(column: pa.ChunkedArray, bounds: Sequence[tuple[int, int]])
     return digests
 
 
-def _take_in_bounds(array: pa.Array, positions: Indices) -> list[pa.Array]:
-    try:
-        return [array.take(from_numpy(positions))]
-    except pa.ArrowInvalid:
-        # Rows that are taken many times can outgrow the offsets of the array that they are from.
-        if len(positions) == 1:
-            raise
-        return [part for half in np.array_split(positions, 2) for part in _take_in_bounds(array, half)]
+class Pick(NamedTuple):
+    """Rows that are wanted from a reference."""
 
-
-def _take_from(
-    take: Callable[[int, Indices], list[pa.Array]], offsets: Sequence[int], positions: Indices, kind: pa.DataType
-) -> pa.ChunkedArray:
-    """`take(n, within)` takes from the part that begins at `offsets[n]`. Each part is asked once."""
-    if len(offsets) == 2 or not len(positions):
-        return pa.chunked_array(take(0, positions) if len(positions) else [], kind)
-    order = np.argsort(positions)
-    ascending = positions[order]
-    bounds = np.searchsorted(ascending, offsets)
-    taken = []
-    for at in np.flatnonzero(np.diff(bounds)).tolist():
-        taken += take(at, ascending[bounds[at] : bounds[at + 1]] - offsets[at])
-    back = np.empty_like(order)
-    back[order] = np.arange(len(order))
-    nbytes = sum(array.get_total_buffer_size() for array in taken)
-    if nbytes <= _MAX_TAKEN_BYTES or len(positions) == 1:
-        return pa.chunked_array([pa.concat_arrays(taken).take(from_numpy(back))], kind)
-    starts = [0, *accumulate(map(len, taken))]
-    halves = [
-        _take_from(lambda at, within: _take_in_bounds(taken[at], within), starts, half, kind)
-        for half in np.array_split(back, 2)
-    ]
-    return pa.chunked_array(halves[0].chunks + halves[1].chunks, kind)
+    ref: "Ref"
+    positions: Indices
+    slots: Indices  # their places in the result
 
 
 class Seams(NamedTuple):
@@ -114,6 +87,7 @@ class Ref:
     nbytes: int  # roughly, once read
     children: Sequence["Ref"] = ()
     is_encoded = False  # Whether reading it is decoding, and not just mapping.
+    is_direct = False  # Whether some rows can be taken without decoding or copying the others.
     seams: Seams | None = None  # of an origin
 
     @cached_property
@@ -134,11 +108,16 @@ class Ref:
     def view_rows(self, reader: "Reader", kind: pa.DataType, start: int, stop: int) -> pa.ChunkedArray:
         return self.view(reader, kind).slice(start, stop - start)
 
-    def take(self, reader: "Reader", kind: pa.DataType, positions: Indices) -> pa.ChunkedArray:
-        # Arrow's own `take` would first join the chunks, which is slow and can overflow their offsets.
-        chunks = self.view(reader, kind).chunks
-        offsets = [0, *accumulate(map(len, chunks))]
-        return _take_from(lambda at, within: _take_in_bounds(chunks[at], within), offsets, positions, kind)
+    def sources_of(self, pick: Pick, reader: "Reader", kind: pa.DataType) -> list[Pick]:
+        """Where these rows are to be taken from, unless it is from here."""
+        return []
+
+    def take(self, reader: "Reader", kind: pa.DataType, positions: Indices) -> list[pa.Array]:
+        return taking.take(self.view(reader, kind).chunks, positions)
+
+    def is_mapped_as(self, kind: pa.DataType) -> bool:
+        """Whether what it reads is a file's pages, and so takes none of the process's memory."""
+        return False
 
     @cached_property
     def holds_data(self) -> bool:
@@ -176,6 +155,8 @@ class Object(Struct, frozen=True, array_like=True):
 
 
 class Stored(Ref):
+    is_direct = True
+
     def __init__(self, stored: Object) -> None:
         self.object, self.num_rows, self.nbytes = stored, stored.num_rows, stored.nbytes
         self.identity, self.holds_data = stored.digest, stored.data is not None
@@ -184,11 +165,14 @@ class Stored(Ref):
         data = self.object.data or reader.get_object(self.object.digest)
         return conform_all(from_ipc(data).chunks, kind)
 
+    def is_mapped_as(self, kind: pa.DataType) -> bool:
+        return self.object.data is None and self.object.type == kind
+
 
 class InMemory(Ref):
     """The user's own Arrow data, not copied."""
 
-    holds_data = True
+    holds_data = is_direct = True
 
     def __init__(self, column: pa.ChunkedArray) -> None:
         self._column, self.num_rows, self.nbytes = column, len(column), column.nbytes
@@ -214,6 +198,8 @@ class InMemory(Ref):
 
 
 class Nulls(Ref):
+    is_direct = True
+
     def __init__(self, num_rows: int) -> None:
         self.num_rows, self.nbytes = num_rows, 0
 
@@ -227,7 +213,7 @@ class Nulls(Ref):
 class Slice(Ref):
     def __init__(self, whole: Ref, start: int, stop: int) -> None:
         self.children, self._start, self.num_rows = (whole,), start, stop - start
-        self.nbytes = whole.nbytes * self.num_rows // max(whole.num_rows, 1)
+        self.nbytes, self.is_direct = whole.nbytes * self.num_rows // max(whole.num_rows, 1), whole.is_direct
 
     def _details(self) -> object:
         return self._start, self.num_rows
@@ -236,6 +222,9 @@ class Slice(Ref):
         return self.children[0].view_rows(reader, kind, self._start, self._start + self.num_rows)
 
     view = read
+
+    def sources_of(self, pick: Pick, reader: "Reader", kind: pa.DataType) -> list[Pick]:
+        return [Pick(self.children[0], pick.positions + self._start, pick.slots)]
 
     def _slice(self, start: int, stop: int) -> Ref:
         return Slice(self.children[0], self._start + start, self._start + stop)
@@ -246,6 +235,7 @@ class Concat(Ref):
         self.children = parts
         self._offsets = [0, *accumulate(part.num_rows for part in parts)]
         self.num_rows, self.nbytes = self._offsets[-1], sum(part.nbytes for part in parts)
+        self.is_direct = all(part.is_direct for part in parts)
 
     def read(self, reader: "Reader", kind: pa.DataType) -> pa.ChunkedArray:
         return pa.chunked_array([chunk for part in self.children for chunk in part.read(reader, kind).chunks], kind)
@@ -257,11 +247,13 @@ class Concat(Ref):
         columns = [part.view_rows(reader, kind, *bounds) for part, bounds in self._overlapping(start, stop)]
         return columns[0] if len(columns) == 1 else pa.chunked_array([c for each in columns for c in each.chunks], kind)
 
-    def take(self, reader: "Reader", kind: pa.DataType, positions: Indices) -> pa.ChunkedArray:
-        parts = self.children
-        return _take_from(
-            lambda at, within: parts[at].take(reader, kind, within).chunks, self._offsets, positions, kind
-        )
+    def sources_of(self, pick: Pick, reader: "Reader", kind: pa.DataType) -> list[Pick]:
+        parts = taking.by_part(self._offset_array, pick.positions)
+        return [Pick(self.children[at], within, pick.slots[which]) for at, within, which in parts]
+
+    @cached_property
+    def _offset_array(self) -> Indices:
+        return np.array(self._offsets)
 
     def _slice(self, start: int, stop: int) -> Ref:
         return concat([part.slice(*bounds) for part, bounds in self._overlapping(start, stop)])
@@ -286,11 +278,37 @@ class Filtered(Ref):
     def __init__(self, whole: Ref, mask: Ref, num_rows: int) -> None:
         self.children, self.num_rows = (whole, mask), num_rows
         self.holds_data = whole.holds_data  # A mask is small enough to send.
-        self.nbytes = whole.nbytes * num_rows // max(whole.num_rows, 1)
+        self.nbytes, self.is_direct = whole.nbytes * num_rows // max(whole.num_rows, 1), whole.is_direct
 
     def read(self, reader: "Reader", kind: pa.DataType) -> pa.ChunkedArray:
         whole, mask = self.children
         return whole.read(reader, kind).filter(mask.read(reader, pa.bool_()))
+
+    def view_rows(self, reader: "Reader", kind: pa.DataType, start: int, stop: int) -> pa.ChunkedArray:
+        if not self.is_direct or stop - start != 1:
+            return super().view_rows(reader, kind, start, stop)
+        row = int(self._kept(reader)[start])
+        return self.children[0].view_rows(reader, kind, row, row + 1)
+
+    def sources_of(self, pick: Pick, reader: "Reader", kind: pa.DataType) -> list[Pick]:
+        # Of what has to be decoded, only the rows that stay are worth keeping.
+        return [Pick(self.children[0], self._kept(reader)[pick.positions], pick.slots)] if self.is_direct else []
+
+    def _kept(self, reader: "Reader") -> Indices:
+        return to_numpy(self._rows_kept.view(reader, pa.int64()).chunk(0))
+
+    @cached_property
+    def _rows_kept(self) -> Ref:
+        return _WhereTrue(self.children[1], self.num_rows)
+
+
+class _WhereTrue(Ref):
+    def __init__(self, mask: Ref, num_rows: int) -> None:
+        self.children, self.num_rows, self.nbytes = (mask,), num_rows, 8 * num_rows
+
+    def read(self, reader: "Reader", kind: pa.DataType) -> pa.ChunkedArray:
+        mask = self.children[0].read(reader, pa.bool_())
+        return pa.chunked_array([from_numpy(np.arange(len(mask))).filter(as_array(mask))])
 
 
 class Overlay(Ref):

@@ -2,27 +2,35 @@
 
 import sys
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 
 import pyarrow as pa
 
 from oncemap.blocks import BlockList
-from oncemap.reader import Reader, shared_reader
-from oncemap.refs import Indices
+from oncemap.copies import Mapped
+from oncemap.picks import read_picks, trace
+from oncemap.reader import MAX_UNCOPIED_BYTES, Reader, shared_reader
+from oncemap.refs import Indices, Pick, Ref
 from oncemap.values.types import holds_media
 
 _WINDOW_ROWS = 2000
 _WINDOW_BYTES = 16 << 20
 _MEDIA_GROWTH = 32  # by decoding
+_READS_BEFORE_COPIES = 16
 
 Columns = dict[str, pa.ChunkedArray]
+Copying = Callable[[Ref], Ref]
 
 
 class Rows:
-    def __init__(self, content: BlockList, max_bytes: int | None = None) -> None:
-        """Without a limit of its own, it keeps what it decodes in the process's shared reader."""
+    def __init__(self, content: BlockList, max_bytes: int | None = None, copy: Copying | None = None) -> None:
+        """Without a limit of its own, it keeps what it decodes in the process's shared reader.
+
+        `copy` gives what to read by position in the place of a stretch that has to be decoded.
+        """
+        self._copy, self._random_reads = copy and _once_each(copy), 0
         self.content = content
         self._whole = cache(content.whole)
         self._lent: AbstractContextManager[Reader] = shared_reader(content.caches, len(content.schema))
@@ -49,6 +57,9 @@ class Rows:
         content = self.content
         at = bisect_right(content.offsets, position) - 1
         refs, start = content.blocks[at].columns, position - content.offsets[at]
+        self._count_random_read()
+        if self._copy:
+            refs = {name: self._direct(refs[name]) for name in names}
         with self._lent as reader:
             reader.wanted = [refs[name] for name in names]
             try:
@@ -57,8 +68,32 @@ class Rows:
                 reader.wanted, reader.fetched = [], {}
 
     def take(self, names: Sequence[str], positions: Indices) -> Columns:
+        self._count_random_read()
+        kinds = self.content.kinds
         with self._lent as reader:
-            return {name: self._whole(name).take(reader, self.content.kinds[name], positions) for name in names}
+            picks = {name: self.picks(self._whole(name), reader, kinds[name], positions) for name in names}
+            return {name: read_picks(picks[name], reader, kinds[name]) for name in names}
+
+    def picks(self, ref: Ref, reader: Reader, kind: pa.DataType, positions: Indices) -> list[Pick]:
+        picks = trace(ref, reader, kind, positions)
+        return [pick._replace(ref=self._direct(pick.ref)) for pick in picks] if self._copy else picks
+
+    @property
+    def makes_copies(self) -> bool:
+        return self._copy is not None
+
+    def _direct(self, ref: Ref) -> Ref:
+        return ref if ref.is_direct or self._copy is None else self._copy(ref)
+
+    def _count_random_read(self) -> None:
+        """Reading all over a large dataset, as a DataLoader does, would decode its blocks again and again."""
+        self._random_reads += 1
+        if (
+            self._random_reads == _READS_BEFORE_COPIES
+            and self.content.caches
+            and self.content.nbytes > MAX_UNCOPIED_BYTES
+        ):
+            self._copy = self._copy or _once_each(Mapped)
 
     def window_end(self, names: Sequence[str], start: int, unit: int) -> int:
         """Where to stop so that the rows from `start` are few enough to hold as Python values; in whole units."""
@@ -68,6 +103,12 @@ class Rows:
         row_bytes = sum(block.columns[name].nbytes * growth[name] for name in names) / block.num_rows
         rows = max(1, min(_WINDOW_ROWS, int(_WINDOW_BYTES / (row_bytes + 1))) // unit) * unit
         return min(self.content.offsets[at + 1], start + rows)
+
+
+def _once_each(copy: Copying) -> Copying:
+    copies: dict[Ref, Ref] = {}
+    # Unlike functools.cache, this gives threads that ask at once the same copy.
+    return lambda ref: copies.get(ref) or copies.setdefault(ref, copy(ref))
 
 
 def read_columns(content: BlockList, names: Sequence[str]) -> Columns:

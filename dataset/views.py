@@ -1,16 +1,16 @@
 """References that give the values of others in another order or shape."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from oncemap.cache.digest import digest_bytes, key_of
-from oncemap.cache.store import Cache, MissingObjectError
-from oncemap.reader import Reader, shared_reader, store
-from oncemap.refs import Indices, InMemory, Object, Ref, Stored, digest_column
+from oncemap.cache.digest import digest_bytes
+from oncemap.cache.store import Cache
+from oncemap.picks import read_at
+from oncemap.reader import Reader, shared_reader
+from oncemap.refs import Indices, InMemory, Pick, Ref, Stored, digest_column
 from oncemap.values.buffers import as_array, from_numpy, list_array
 from oncemap.values.convert import conform_all
 from oncemap.values.types import pack_type
@@ -23,6 +23,8 @@ def _digest_numbers(numbers: Indices) -> str:
 class Gather(Ref):
     """Rows of a whole column, by position. Its neighbours need the same source blocks, so they share a reader."""
 
+    is_direct = True
+
     def __init__(self, source: Ref, kind: pa.DataType, indices: Indices, caches: tuple[Cache, ...]) -> None:
         self.children, self._kind, self.indices, self._caches = (source,), kind, indices, caches
         self.num_rows, self.nbytes = len(indices), source.nbytes * len(indices) // max(source.num_rows, 1)
@@ -32,10 +34,13 @@ class Gather(Ref):
 
     def read(self, reader: Reader, kind: pa.DataType) -> pa.ChunkedArray:
         with shared_reader(reader.caches) as shared:
-            return conform_all(self.children[0].take(shared, self._kind, self.indices).chunks, kind)
+            return conform_all(read_at(self.children[0], shared, self._kind, self.indices).chunks, kind)
 
-    def take(self, reader: Reader, kind: pa.DataType, positions: Indices) -> pa.ChunkedArray:
-        return self.picking(self.indices[positions]).read(reader, kind)
+    def sources_of(self, pick: Pick, reader: Reader, kind: pa.DataType) -> list[Pick]:
+        return [Pick(self.children[0], self.indices[pick.positions], pick.slots)] if kind == self._kind else []
+
+    def take(self, reader: Reader, kind: pa.DataType, positions: Indices) -> list[pa.Array]:
+        return list(self.picking(self.indices[positions]).read(reader, kind).chunks)
 
     def _slice(self, start: int, stop: int) -> Ref:
         return self.picking(self.indices[start:stop])
@@ -58,29 +63,9 @@ class Gather(Ref):
         return InMemory.__new__, (InMemory,), rows.__getstate__() | {"identity": self.identity}
 
 
-class Mapped(Ref):
-    """A stretch that is costly to decode and read in random order again and again, so it is kept as an object."""
-
-    def __init__(self, inner: Ref) -> None:
-        self.children, self.num_rows, self.nbytes = (inner,), inner.num_rows, inner.nbytes
-        self._stored: Object | None = None
-
-    def view(self, reader: Reader, kind: pa.DataType) -> pa.ChunkedArray:
-        cache, key = reader.caches[0], key_of(self.identity, pack_type(kind))
-        self._stored = self._stored or cache.get_record("sources", key, Object)
-        if self._stored is not None and self._stored.type == kind:
-            with suppress(MissingObjectError):
-                return Stored(self._stored).view(reader, kind)
-        column = self.read(reader, kind)
-        self._stored = store(column, cache)
-        cache.put_record("sources", key, self._stored)
-        return column
-
-    def read(self, reader: Reader, kind: pa.DataType) -> pa.ChunkedArray:
-        return self.children[0].read(reader, kind)
-
-
 class Counting(Ref):
+    is_direct = True
+
     def __init__(self, numbers: range) -> None:
         self._numbers, self.num_rows, self.nbytes = numbers, len(numbers), 8 * len(numbers)
 
@@ -115,6 +100,7 @@ class Field(Ref):
     def __init__(self, whole: Ref, kind: pa.DataType, position: int) -> None:
         self.children, self._kind, self._position = (whole,), kind, position
         self.num_rows, self.nbytes = whole.num_rows, whole.nbytes // kind.num_fields
+        self.is_direct = all(isinstance(part, Stored | InMemory) for part in whole.segments())
 
     def _details(self) -> object:
         return pack_type(self._kind), self._position
@@ -122,6 +108,9 @@ class Field(Ref):
     def read(self, reader: Reader, kind: pa.DataType) -> pa.ChunkedArray:
         chunks = self.children[0].view(reader, self._kind).chunks
         return conform_all([chunk.flatten()[self._position] for chunk in chunks], kind)
+
+    # The structs are remembered.
+    view = read
 
     def _slice(self, start: int, stop: int) -> Ref:
         return Field(self.children[0].slice(start, stop), self._kind, self._position)

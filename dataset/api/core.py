@@ -17,10 +17,10 @@ from oncemap.steps.elementwise import Formatting
 from oncemap.steps.function import StudiedFunction
 from oncemap.steps.op import StepOp, Work
 from oncemap.steps.step import Step
-from oncemap.values.features import ArrayND, Features
 from oncemap.values.packing import pickles_allowed
 
 T = TypeVar("T")
+D = TypeVar("D", bound="Core")
 Names = str | Sequence[str]
 
 
@@ -41,6 +41,7 @@ class Core:
         self._node, self._traits = node, traits or Traits()
         self._rows: Rows | None = None
         self._exported_to: str | None = None
+        self._first_epoch = node
         if node.is_endless:
             self._traits = replace(self._traits, is_lazy=True)
         if not self._traits.is_lazy:
@@ -120,11 +121,7 @@ class Core:
         return part.schema
 
     def _format_for(self, schema: pa.Schema) -> Format:
-        chosen = self._traits.format
-        if chosen.type is None:
-            return chosen
-        arrays = [name for name, feature in Features.from_arrow_schema(schema).items() if isinstance(feature, ArrayND)]
-        return replace(chosen, keeping_dtype=frozenset(arrays))
+        return self._traits.format.for_schema(schema)
 
     def _read(self, action: Callable[[Rows], T]) -> T:
         def attempt() -> T:
@@ -137,11 +134,17 @@ class Core:
 
         return self._node.repairing(attempt)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_rows": None}
+    def __reduce__(self) -> tuple[Any, ...]:
+        return object.__new__, (type(self),), {**vars(self), "_rows": None}
 
     def __fingerprint__(self) -> object:
         return self._content.identity, self._traits.format
+
+
+def checked_datasets(datasets: Sequence[D]) -> Sequence[D]:
+    if not datasets or not all(isinstance(each, Core) for each in datasets):
+        raise ValueError("Pass a list of one or more Datasets. From a DatasetDict, pick the splits: ds['train'].")
+    return datasets
 
 
 def names_of(names: Names) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from oncemap import nests
 from oncemap.api.core import Traits
-from oncemap.api.elements import TransformingElements
+from oncemap.api.training import Training
 from oncemap.plan.node import Node
 from oncemap.plan.reshape import Reshape, counting
 from oncemap.settings import PathLike, Settings
@@ -21,7 +21,7 @@ from oncemap.values.features import schema_for
 _IN_MEMORY = RunOptions(keep_in_memory=True)
 
 
-class Creating(TransformingElements):
+class Creating(Training):
     """`info`, `split` and `on_mixed_types` are accepted as in `datasets`, and have no effect."""
 
     @classmethod

@@ -21,7 +21,7 @@ class Exporting(Reading):
 
     def to_list(self) -> list[Any]:
         rows: list[Any] = []
-        for window in self._with(format=Format())._in_windows(None, None, Format.rows):
+        for window in self._with(format=Format())._row_lists():
             rows += window
         return rows
 

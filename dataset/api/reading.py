@@ -18,7 +18,9 @@ from oncemap.formats import Format
 from oncemap.frames import hide_own_frames
 from oncemap.notebook import as_html
 from oncemap.plan.orders import check_position, checked_positions
-from oncemap.plan.reshape import EachPart, Reshape, in_whole_batches
+from oncemap.plan.reshape import Reshape, in_whole_batches, one_after_another
+from oncemap.plan.sequences import strided
+from oncemap.pytorch import as_stream_class, stream_worker
 from oncemap.reader import SHARED_READER_BYTES, Reader
 from oncemap.rows import Columns, Rows
 from oncemap.settings import allows_pickle
@@ -87,7 +89,7 @@ class Reading(Core):
     def materialize(self) -> Self:
         """Runs a lazy plan to its end. What iteration has computed is reused."""
         self._node.evaluate()
-        return self._then(EachPart(lambda part: part), is_lazy=False) if self._traits.is_lazy else self._with()
+        return self._then(Reshape(one_after_another), is_lazy=False) if self._traits.is_lazy else self._with()
 
     def to_iterable_dataset(self, num_shards: int = 1) -> Self:
         """`lazy()`. Shards are not needed."""
@@ -125,16 +127,32 @@ class Reading(Core):
 
     def __getitems__(self, positions: Sequence[int]) -> list[Any]:
         """What torch's DataLoader asks for."""
+        self._require_eager("rows by position")
         names, chosen = self._traits.format.shown(self.column_names), self._format_for(self._schema)
         checked = checked_positions(positions, self.num_rows)
-        if chosen.transform is None:
-            return self._read(lambda rows: chosen.rows(rows.take(names, checked), len(checked)))
-        batch = self._get(checked, names)
-        return [{name: batch[name][at] for name in batch} for at in range(len(checked))]
+        return self._read(lambda rows: chosen.rows_of_batch(rows.take(names, checked), len(checked)))
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For `isinstance`: torch may be imported at any time, and takes only its own class for a stream."""
+        return as_stream_class(type(self)) if self._traits.is_lazy else type(self)
 
     def __iter__(self) -> Iterator[Any]:
-        for rows in self._in_windows(None, None, Format.rows):
+        """The workers of a DataLoader divide a lazy dataset's rows among themselves."""
+        worker, workers = stream_worker() if self._traits.is_lazy and not self._settings.is_nested else (0, 1)
+        own = self._then(Reshape(partial(strided, worker, workers))) if workers > 1 else self
+        for rows in own._row_lists():
             yield from rows
+
+    def set_epoch(self, epoch: int) -> None:
+        """A lazy dataset shuffles and draws as in that epoch of a `repeat`, from now on. Trainer calls it."""
+        at_least(0, epoch=epoch)
+        self._node = self._first_epoch.at_epoch(int(epoch), keeps_eager=True)
+
+    def _row_lists(self) -> Iterator[list[Any]]:
+        return self._in_windows(
+            None, None, lambda chosen, columns, bounds: (chosen.rows(columns, n) for n in bounds[1:])
+        )
 
     def as_numpy_iterator(self) -> Iterator[Any]:
         """`iter(ds)`, under tf.data's name."""
@@ -144,7 +162,7 @@ class Reading(Core):
         """Batches, in the dataset's format."""
         at_least(1, batch_size=batch_size)
         whole = self._then(Reshape(partial(in_whole_batches, batch_size, drop_last_batch)), is_lazy=True)
-        return whole._in_windows(None, batch_size, lambda chosen, columns, count: chosen.batch(columns))
+        return whole._in_windows(None, batch_size, Format.batches)
 
     def unique(self, column: str) -> list[Any]:
         """A column's distinct values, in the order in which they first appear."""
@@ -232,19 +250,24 @@ class Reading(Core):
         return self._read(lambda rows: chosen.rows(rows.row(names, position), 1)[0])
 
     def _in_windows(
-        self, names: Sequence[str] | None, size: int | None, present: Callable[[Format, Columns, int], Any]
+        self,
+        names: Sequence[str] | None,
+        size: int | None,
+        present: Callable[[Format, Columns, Sequence[int]], Iterator[Any]],
     ) -> Iterator[Any]:
         """Each `size` rows of each block, or by default as many as are quick to convert."""
         done, tried = 0, set()
-        present = pickles_allowed(True)(present) if allows_pickle() else present
+        following = pickles_allowed(True)(next) if allows_pickle() else next
         # A dataset that fits is worth keeping decoded for the next pass. A larger one would only push others out.
         eager = next((node for node in (self._node, *self._node.parents) if node.is_eager), None)
-        is_small = eager is not None and sum(block.nbytes for block in eager.content.blocks) < SHARED_READER_BYTES // 2
+        is_small = eager is not None and eager.content.nbytes < SHARED_READER_BYTES // 2
         while True:
             try:
-                for chosen, columns, count in self._windows_from(done, names, size, is_small):
-                    yield present(chosen, columns, count)
-                    done += count
+                for chosen, columns, bounds in self._windows_from(done, names, size, is_small):
+                    presented = present(chosen, columns, bounds)
+                    for _ in bounds[1:]:
+                        yield following(presented)
+                    done += bounds[-1]
                 return
             except MissingObjectError as error:
                 if error.digest in tried:
@@ -257,7 +280,7 @@ class Reading(Core):
 
     def _windows_from(
         self, first: int, names: Sequence[str] | None, size: int | None, is_small: bool
-    ) -> Iterator[tuple[Format, Columns, int]]:
+    ) -> Iterator[tuple[Format, Columns, Sequence[int]]]:
         for part in self._node.stream(in_pieces=True):
             start, first = first, max(first - part.num_rows, 0)
             if start < part.num_rows:
@@ -266,10 +289,11 @@ class Reading(Core):
                 shown = names or ([ELEMENT] if ELEMENT in part.kinds else chosen.shown(part.schema.names))
                 while start < part.num_rows:
                     stop = rows.window_end(shown, start, size or 1)
-                    window = rows.span(shown, start, stop)
-                    for at in range(0, stop - start, step := size or stop - start):
-                        columns = {name: column.slice(at, step) for name, column in window.items()}
-                        yield chosen, columns, min(step, stop - start - at)
+                    yield (
+                        chosen,
+                        rows.span(shown, start, stop),
+                        [*range(0, stop - start, size or stop - start), stop - start],
+                    )
                     start = stop
 
     def _repair_under(self, rows_done: int, digest: str) -> None:

@@ -7,13 +7,14 @@ import numpy as np
 import pyarrow as pa
 
 from oncemap.blocks import Block, BlockList
+from oncemap.copies import Mapped
 from oncemap.origin import ORIGIN_TYPE
 from oncemap.plan.node import Made, Node, Op
-from oncemap.reader import SHARED_READER_BYTES
+from oncemap.reader import MAX_UNCOPIED_BYTES
 from oncemap.refs import Indices, InMemory, Ref, Stored, concat
 from oncemap.steps.assemble import filtered
 from oncemap.values.buffers import from_numpy
-from oncemap.views import Counting, Gather, Mapped
+from oncemap.views import Counting, Gather
 
 _MAX_BLOCK_ROWS = 64_000
 _MIN_BLOCK_ROWS = 1000
@@ -57,7 +58,7 @@ def select(content: BlockList, indices: Indices | range) -> BlockList:
     rows = _MAX_BLOCK_ROWS
     while rows > max(_MIN_BLOCK_ROWS, *(block.num_rows for block in content.blocks)):
         rows //= 2
-    is_large = sum(block.nbytes for block in content.blocks) > SHARED_READER_BYTES // 4
+    is_large = content.nbytes > MAX_UNCOPIED_BYTES
     whole = gather(content, indices, keeps_decoded=is_large and len(indices) > content.num_rows * _MIN_DENSITY)
     return content.with_blocks([whole.slice(at, min(at + rows, len(indices))) for at in range(0, len(indices), rows)])
 

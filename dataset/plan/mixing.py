@@ -17,7 +17,7 @@ _DRAWS = 1000  # at a time, as in `datasets`, so that a seed gives the same orde
 _ROUNDS_PER_BLOCK = 16
 
 
-class _Cursor:
+class Cursor:
     """Hands out a dataset's rows in order, and from the start again after the last."""
 
     def __init__(self, node: Node) -> None:
@@ -46,6 +46,12 @@ class _Cursor:
         return taken
 
 
+def interleaved(cursors: Sequence[Cursor], draws: Indices) -> BlockList:
+    """For each draw, the next row of that cursor."""
+    parts = concatenate([cursor.take(int((draws == at).sum())) for at, cursor in enumerate(cursors)])
+    return parts.with_blocks([gather(parts, np.argsort(np.argsort(draws, kind="stable")))])
+
+
 @dataclass(frozen=True)
 class Mix(Op):
     probabilities: Sequence[float] | None
@@ -56,7 +62,7 @@ class Mix(Op):
         return (all if self.strategy == "first_exhausted" else any)(parent.is_endless for parent in parents)
 
     def stream(self, parents: Sequence[Node], in_pieces: bool) -> Stream:
-        cursors = list(map(_Cursor, parents))
+        cursors = list(map(Cursor, parents))
         yield concatenate([cursor.ahead.with_blocks([]) for cursor in cursors])
         weights = self.probabilities or [1] * len(cursors)
         is_empty = [cursor.look_ahead(0) == 0 for cursor in cursors]
@@ -66,8 +72,7 @@ class Mix(Op):
         for draws in self._draws(len(cursors)) if active else ():
             draws, is_last = self._usable(draws, cursors, active)
             if len(draws):
-                parts = concatenate([cursor.take(int((draws == at).sum())) for at, cursor in enumerate(cursors)])
-                yield parts.with_blocks([gather(parts, np.argsort(np.argsort(draws, kind="stable")))])
+                yield interleaved(cursors, draws)
             if is_last:
                 return
 
@@ -81,7 +86,7 @@ class Mix(Op):
                     [rng.choice(sources, _DRAWS, p=self.probabilities) for _ in range(_ROUNDS_PER_BLOCK)]
                 )
 
-    def _usable(self, draws: Indices, cursors: Sequence[_Cursor], active: Sequence[int]) -> tuple[Indices, bool]:
+    def _usable(self, draws: Indices, cursors: Sequence[Cursor], active: Sequence[int]) -> tuple[Indices, bool]:
         """The draws that give a row, and whether they are the last."""
         is_usable, ends = np.isin(draws, active), []
         for source in active:

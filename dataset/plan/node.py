@@ -1,5 +1,6 @@
 """How a dataset is made. It is kept so that a lazy one can be run, and a lost cache object be made again."""
 
+import pickle
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -55,6 +56,17 @@ class Op:
         """What it is in a later pass of a `repeat` downstream."""
         return self
 
+    def on_picked_rows(self) -> "Op | None":
+        """What a loader runs on just the rows that it needs, if each row's result follows from that row alone."""
+        return None
+
+    def is_random(self) -> bool:
+        """Whether it passes a generator to the user's function."""
+        return False
+
+    def freeze(self) -> None:
+        """Keeps the user's function as it is now, for later runs."""
+
 
 @dataclass(frozen=True)
 class Given(Op):
@@ -70,6 +82,8 @@ class Node:
         self.is_endless = op.is_endless(parents)
         # A lazy node is evaluated too when something needs all its rows, but goes on streaming them as before.
         self.is_eager = False
+        # Whether a loader gives other values in each epoch, even if the node is eager.
+        self.draws_anew: bool = op.on_picked_rows() is not None and (op.is_random() or parents[0].draws_anew)
         self._made: Made | None = None
         self._inputs: list[BlockList | None] = []
         self._keys = self._keys_by(None)
@@ -86,10 +100,13 @@ class Node:
     def stream(self, in_pieces: bool = False) -> Stream:
         return iter([self.content]) if self.is_eager else self.op.stream(self.parents, in_pieces)
 
-    def at_epoch(self, epoch: int) -> "Node":
+    def at_epoch(self, epoch: int, keeps_eager: bool = False) -> "Node":
         """The same plan with fresh random draws and shuffles. What has none is shared."""
         copies: dict[Node, Node] = {}
         for node in self._ancestry() if epoch else ():
+            if keeps_eager and node.is_eager:
+                copies[node] = node
+                continue
             op, parents = node.op.for_epoch(epoch, node.parents), [copies[parent] for parent in node.parents]
             copies[node] = node if op is node.op and parents == list(node.parents) else Node(op, parents)
         return copies.get(self, self)
@@ -161,8 +178,21 @@ class Node:
         return list(ordered)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Operations hold the user's functions. Another process gets the rows alone.
-        return Node, (Given(self.content),)
+        """Another process gets the rows alone, unless it has to run the plan."""
+        if self._made is not None and not self.draws_anew and self.at_epoch(1, keeps_eager=True) is self:
+            return _restored, (None, (), self.content, self.is_eager)
+        import cloudpickle
+
+        content = self._made.content if self._made else None
+        return _restored, (cloudpickle.dumps(self.op), self.parents, content, self.is_eager)
+
+
+def _restored(op: bytes | None, parents: Sequence[Node], content: BlockList | None, is_eager: bool) -> Node:
+    node = Node(Given(content) if content is not None and op is None else pickle.loads(op or b""), parents)
+    node.is_eager = is_eager
+    if content is not None:
+        node._made, node._inputs = Made(content), [None] * len(parents)
+    return node
 
 
 def _gaps(made: Made) -> list[object]:

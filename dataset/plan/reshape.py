@@ -34,10 +34,15 @@ class Reshape(Op):
 
 @dataclass(frozen=True)
 class EachPart(Op):
+    """It changes columns, and leaves the rows where they are."""
+
     function: Callable[[BlockList], BlockList]
 
     def stream(self, parents: Sequence[Node], in_pieces: bool) -> Stream:
         return map(self.function, parents[0].stream(in_pieces))
+
+    def on_picked_rows(self) -> Op:
+        return self
 
 
 @dataclass(frozen=True)
@@ -118,6 +123,12 @@ class _LaterRepeat(Op):
 
 def one_after_another(*streams: Stream) -> Stream:
     return chain(*streams)
+
+
+def without_seams(stream: Stream) -> Stream:
+    """Batches then run on over the ends of a group's files."""
+    for part in stream:
+        yield part.with_blocks([join_blocks([block]) if block.origin.seams else block for block in part.blocks])
 
 
 def as_one_block(stream: Stream) -> Stream:

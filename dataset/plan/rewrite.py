@@ -16,6 +16,7 @@ from oncemap.cache.store import Cache
 from oncemap.cluster.choose import starts_on_ray
 from oncemap.cluster.objects import ObjectStore
 from oncemap.cluster.work import Placement
+from oncemap.picks import read_at
 from oncemap.plan.node import Made, Node
 from oncemap.reader import Reader
 from oncemap.refs import Indices, InMemory, Ref
@@ -48,6 +49,9 @@ class _Output(NamedTuple):
 class Rewrite(StepOp):
     def __init__(self, options: RunOptions, settings: Settings, is_lazy: bool) -> None:
         super().__init__(Work(options=options, name=""), Storing(), settings, is_lazy)
+
+    def on_picked_rows(self) -> None:
+        """Storing the rows is all that it is for."""
 
     def run(self, parents: Sequence[Node], repairing: bool) -> Made:
         source, settings, step = parents[0].content, self._settings, self._step
@@ -131,7 +135,10 @@ def _split(schema: pa.Schema, caches: tuple[Cache, ...], item: _Input) -> list[p
     columns = [InMemory(item.columns[field.name].read(reader, field.type)) for field in schema]
     return [
         pa.table(
-            [ref.take(reader, field.type, item.rows[start:stop]) for ref, field in zip(columns, schema, strict=True)],
+            [
+                read_at(ref, reader, field.type, item.rows[start:stop])
+                for ref, field in zip(columns, schema, strict=True)
+            ],
             schema,
         )
         for start, stop in pairwise(item.bounds)
@@ -142,7 +149,7 @@ def _merge(cache: Cache, output: _Output, *parts: pa.Table) -> list[Edit]:
     table, reader, edits = pa.concat_tables(parts), Reader(()), []
     for order in np.split(output.order, np.cumsum(output.piece_rows)[:-1]):
         columns = {
-            name: NewColumn(as_array(InMemory(column).take(reader, column.type, order)), True)
+            name: NewColumn(as_array(read_at(InMemory(column), reader, column.type, order)), True)
             for name, column in zip(table.column_names, table.columns, strict=True)
         }
         edits.append(to_edit([Change(len(order), len(order), columns)], cache))

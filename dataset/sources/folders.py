@@ -80,6 +80,8 @@ def _folder_of(source: Source) -> str:
 class Files(Ref):
     """Reads no more files than are asked for."""
 
+    is_direct = True
+
     def __init__(self, sources: Sequence[Source | None]) -> None:
         self._sources, self.num_rows = sources, len(sources)
         self.nbytes = sum(source.file.size for source in sources if source)
@@ -98,8 +100,8 @@ class Files(Ref):
     def view_rows(self, reader: Reader, kind: pa.DataType, start: int, stop: int) -> pa.ChunkedArray:
         return self.slice(start, stop).read(reader, kind)
 
-    def take(self, reader: Reader, kind: pa.DataType, positions: Indices) -> pa.ChunkedArray:
-        return Files([self._sources[at] for at in positions.tolist()]).read(reader, kind)
+    def take(self, reader: Reader, kind: pa.DataType, positions: Indices) -> list[pa.Array]:
+        return list(Files([self._sources[at] for at in positions.tolist()]).read(reader, kind).chunks)
 
 
 @dataclass(frozen=True)

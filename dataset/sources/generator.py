@@ -126,7 +126,7 @@ class GeneratorOp(Op):
             outcomes, ledger.scheduler = run_all(
                 SimpleJob(partial(_run_shard, settings), False, settings.cache.check_shared),
                 shards,
-                Placement(settings.executor, settings.address, self.num_proc, self.functions[0].found.words),
+                Placement(settings.executor, settings.address, self.num_proc, self.functions[0].words),
                 Progress("from_generator", len(shards), " shards", settings.progress),
             )
             for at, outcome, (_, classes) in zip(missing, outcomes, shipped, strict=True):

@@ -23,7 +23,7 @@ class Applied(NamedTuple):
 
 
 class Context(NamedTuple):
-    first_index: int
+    indices: Sequence[int]  # of the rows
     rank: int | None
     before_call: Callable[[int], None] | None  # takes the index of the row
     # By index: concurrent calls that ended after one that failed, each with its arguments. They are not made again.
@@ -65,7 +65,7 @@ class Calling:
         return self._apply_to_batches(function, None, arrays, count, context)
 
     def _apply_to_rows(self, function: Any, inputs: Inputs, context: Context) -> Applied:
-        indices = range(context.first_index, context.first_index + inputs.num_rows)
+        indices = context.indices
         extras = [indices] * self.with_indices + [repeat(context.rank, len(indices))] * self.with_rank
         if self.kind == "map":
             inputs.note_state()
@@ -111,10 +111,10 @@ class Calling:
                 inputs.note_state()
             arguments = [batch] if self.input_columns is None else [batch[name] for name in self.input_columns]
             if self.with_indices:
-                arguments.append(list(range(context.first_index + start, context.first_index + start + rows)))
+                arguments.append(list(context.indices[start : start + rows]))
             given.append((inputs, batch if sees_edits else None))
             calls.append(arguments + [context.rank] * self.with_rank)
-        indices = [context.first_index + start for start in starts]
+        indices = [context.indices[start] for start in starts]
         outputs, error = self._call_each(function, list(zip(*calls, strict=True)), indices, context)
         changes = []
         try:
@@ -137,7 +137,7 @@ class Calling:
             format = replace(format, columns=None)
         if self.batch_size is not None:
             return self._apply_to_batches(function, format, arrays, count, context)
-        rows, indices = format.rows(arrays, count), range(context.first_index, context.first_index + count)
+        rows, indices = format.rows(arrays, count), context.indices
         given: list[Iterable[Any]] = [rows]
         if self.input_columns is not None:
             given = [[row[name] for row in rows] for name in self.input_columns]

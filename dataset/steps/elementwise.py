@@ -68,7 +68,7 @@ class ElementCalling:
     def apply(self, function: Any, arrays: Mapping[str, pa.ChunkedArray], count: int, context: Context) -> Applied:
         values = {name: to_values(array) for name, array in arrays.items()}
         elements = values[ELEMENT] if ELEMENT in values else as_dicts(values, count)
-        indices = range(context.first_index, context.first_index + count)
+        indices = context.indices
         arguments: list[Iterable[Any]] = [indices, elements] if self.index == "first" else [elements]
         arguments += [indices] * (self.index == "last")
         if self.seed is not None:

@@ -21,7 +21,7 @@ def explained(
 ) -> BaseException:
     offset = piece.offset - step.first_index
     if rows is None:
-        if isinstance(error, WorkerError):
+        if isinstance(error, WorkerError) and piece.numbered is None:
             first, last = offset + piece.start, offset + piece.stop - 1
             error.add_note(f"The task of {step.name} began with rows {first:,} to {last:,}.")
             if step.options.is_pooled:
@@ -30,6 +30,8 @@ def explained(
                 )
         return error
     first, last = offset + rows.start, offset + rows.stop - 1
+    if piece.numbered is not None:
+        first = last = int(piece.numbered.positions[rows.start])
     where = f"row {first:,}" if first == last else f"the batch of rows {first:,} to {last:,}"
     if not knows_offset:
         where = "a row" if first == last else "a batch"

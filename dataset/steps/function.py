@@ -134,6 +134,12 @@ class StudiedFunction:
         self.parts |= {f"the state of {name}": Part(digest) for name, digest in random_states.items()}
         self.key = key_of(identities, random_states)
         self.state = find_hidden_state(own)
+        self.words, self.has_mutables = own.words, bool(own.mutables)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What a step needs to run the snapshot. Another process has no use for the program's own objects."""
+        kept = ("name", "fingerprint", "key", "parts", "random_states", "words", "has_mutables")
+        return {name: vars(self)[name] for name in kept} | {"_frozen": self._frozen and (self._frozen[0], [])}
 
     def _include(self, value: Any, label: str, shown_as: str | None = None) -> str:
         other = examine(value, label)

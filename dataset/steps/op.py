@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -52,7 +53,7 @@ class StepOp(Op):
         is_lazy: bool,
         differs_by_epoch: bool = False,
     ) -> None:
-        self._work, self._settings, self._differs_by_epoch = work, settings, differs_by_epoch
+        self._work, self._settings = work, settings
         self._function = function = self._study(None)
         self._streamed: list[SetAside] = []
         self._is_current = True  # Whether the function may be taken to be as it was studied.
@@ -65,6 +66,7 @@ class StepOp(Op):
             function_key=function.key,
             is_positional=step.is_positional or function.is_positional,
             is_sequential=is_sequential,
+            differs_by_epoch=differs_by_epoch,
             keeps_rows=step.keeps_rows and not options.skips_errors,
             guards_state=work.stateful is None and not is_sequential,
             options=replace(options, keep_in_memory=True, reuse=False) if settings.is_nested else options,
@@ -124,7 +126,16 @@ class StepOp(Op):
                 cache.prepare()
             ledger = Ledger(None if step.options.keep_in_memory else cache, op.stream_key(keys), step.name, keys)
             op._streamed, keys = [], [ledger.key]
-            stages.append(Stage(StepJob(step, shipped, op._settings, cache.is_remote), classes, ledger, op._streamed))
+            stages.append(
+                Stage(
+                    StepJob(
+                        step, shipped, op._settings, cache.is_remote and (step.reads_records or step.writes_records)
+                    ),
+                    classes,
+                    ledger,
+                    op._streamed,
+                )
+            )
         placement = placement_of([stage.job.step for stage in stages], functions, self._settings)
         return FusedRun(stages, placement._replace(is_streamed=True)).stream(upstream.stream(), in_pieces)
 
@@ -135,16 +146,48 @@ class StepOp(Op):
         return self._step.name, self._streamed
 
     def for_epoch(self, epoch: int, parents: Sequence[Node]) -> Op:
-        if not self._differs_by_epoch:
+        if not self._step.differs_by_epoch:
             return self
-        self._checked_function().freeze(self._step.guards_state)
+        self.freeze()
         later = copy.copy(self)
-        rows = _ENDLESS_EPOCH_ROWS if parents[0].is_endless else parents[0].content.num_rows
-        later._step = replace(self._step, first_index=epoch * rows)
+        rows = None if parents[0].is_endless else parents[0].content.num_rows
+        later._step = replace(self._step, first_index=first_index_of(epoch, rows))
         return later
+
+    def is_random(self) -> bool:
+        return self._step.kind == "random_map"
+
+    def on_picked_rows(self) -> Op | None:
+        step = self._step
+        is_by_row = step.keeps_rows or (step.kind == "map" and step.transform.batch_size is None)
+        if not is_by_row or step.is_sequential or step.options.skips_errors:
+            return None
+        picked = copy.copy(self)
+        options = replace(step.options, keep_in_memory=True, reuse=False, in_order=True)
+        picked._step = replace(step, keeps_rows=True, options=options)
+        return picked
+
+    def freeze(self) -> None:
+        self._checked_function().freeze(self._step.guards_state)
+
+    def __copy__(self) -> "StepOp":
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process gets the snapshot. Without one it fails where this one would."""
+        with suppress(MissingObjectError):
+            self.freeze()
+        return {**vars(self), "_work": Work(), "_is_current": False}
 
     def _warn(self, message: str, names: Sequence[str]) -> None:
         warn(message.format(step=self._step.name, names=", ".join(f"`{name}`" for name in dict.fromkeys(names))))
+
+
+def first_index_of(epoch: int, num_rows: int | None) -> int:
+    """For a step that draws anew in each epoch. An endless input has no number of rows."""
+    return epoch * (_ENDLESS_EPOCH_ROWS if num_rows is None else num_rows)
 
 
 def _can_fuse(earlier: Step, later: Sequence[StepOp]) -> bool:

@@ -11,6 +11,7 @@ from msgspec import Struct
 from oncemap.blocks import BlockList
 from oncemap.cache.inputs import Input
 from oncemap.cache.store import Cache
+from oncemap.origin import Numbered
 from oncemap.refs import Ref, Seams, Stored
 from oncemap.steps.attempts import FailedRow
 from oncemap.steps.change import Edit
@@ -29,6 +30,7 @@ class Piece:
     kinds: Mapping[str, pa.DataType]
     caches: tuple[Cache, ...]
     seams: Seams | None = None  # of the whole block
+    numbered: Numbered | None = None  # likewise, where its rows are no neighbours
     block_key: str | None = None  # known once a worker has looked at the whole block
 
     @classmethod
@@ -45,6 +47,7 @@ class Piece:
                 kinds,
                 source.caches,
                 block.origin.seams,
+                block.origin if isinstance(block.origin, Numbered) else None,
             )
             for at, block in enumerate(source.blocks)
         ]
@@ -67,6 +70,13 @@ class Piece:
     def file_ends(self) -> list[int]:
         """Within these rows, counted from their start. The last is their end."""
         return [*(self.seams.within(self.start, self.stop).ends if self.seams else ()), self.weight]
+
+    def indices(self, step: Step) -> Sequence[int]:
+        """As the function gets them."""
+        if self.numbered is None:
+            return range(self.offset + self.start, self.offset + self.stop)
+        first = self.numbered.first_index * step.differs_by_epoch
+        return [first + position for position in self.numbered.positions[self.start : self.stop].tolist()]
 
     def part(self, start: int, stop: int, block_key: str) -> "Piece":
         columns = {name: ref.slice(start - self.start, stop - self.start) for name, ref in self.columns.items()}

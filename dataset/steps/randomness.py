@@ -74,11 +74,11 @@ def take_states(library_names: Collection[str]) -> dict[str, str]:
 
 
 @contextmanager
-def seeding(names: Collection[str], block_key: str) -> Iterator[Callable[[int], None] | None]:
+def seeding(names: Collection[str], key: str) -> Iterator[Callable[[int], None] | None]:
     """Gives what to call before each call of the function. The program's own streams are put back after."""
     generators = [_generator(name) for name in names]
     states = [generator.get_state() for generator in generators]
-    stream = int(block_key[:16], 16)
+    stream = int(key[:16], 16)
 
     def seed(index: int) -> None:
         for generator in generators:

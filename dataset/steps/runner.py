@@ -52,7 +52,7 @@ def placement_of(steps: Sequence[Step], functions: Sequence[StudiedFunction], se
         else settings.executor,
         settings.address,
         min((each.num_proc for each in options if each.num_proc), default=None),
-        set().union(*(each.found.words for each in functions)),
+        set().union(*(each.words for each in functions)),
         steps[-1].name,
         resources,
         any(each.is_pooled for each in options),
@@ -74,7 +74,7 @@ def run_step(
     stats = StepStats(step.name, 0, count, count, 0, 0, 0, None, "", function.fingerprint)
     is_trusted = step.options.reuse and not repairing
     found = manifest.recall() if is_trusted else None
-    if found is None and is_trusted and step.guards_state and (function.found.mutables or step.options.is_pooled):
+    if found is None and is_trusted and step.guards_state and (function.has_mutables or step.options.is_pooled):
         # An earlier run may have found out that the function carries state.
         sequential = manifest_of(replace(step, is_sequential=True, options=RunOptions()), source, settings)
         found = sequential.recall()

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from oncemap.blocks import Block, BlockList
 from oncemap.origin import ORIGIN_TYPE, seamed
+from oncemap.picks import read_at
 from oncemap.reader import Reader
 from oncemap.refs import InMemory, Ref, Seams
 from oncemap.skipped import SetAside, Skipped
@@ -35,7 +36,7 @@ class SkippedRows:
     def read(self, step: str, reader: Reader) -> Iterator[Skipped]:
         places = [None] * len(self.rows)
         with suppress(OSError):
-            places = self.origin.take(reader, ORIGIN_TYPE, np.array([each.row for each in self.rows])).to_pylist()
+            places = read_at(self.origin, reader, ORIGIN_TYPE, np.array([each.row for each in self.rows])).to_pylist()
         for each, place in zip(self.rows, places, strict=True):
             index = None if self.offset is None else self.offset + each.row
             yield Skipped(

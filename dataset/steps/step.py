@@ -78,6 +78,7 @@ class Step:
     required: Mapping[str, Collection[str]] = field(default_factory=dict)  # columns, by the argument that names them
     keeps_rows: bool = False  # One row comes out for each that goes in.
     is_positional: bool = False
+    differs_by_epoch: bool = False
     first_index: int = 0
     is_sequential: bool = False  # Each row's result may depend on all before it.
     guards_state: bool = False  # It fails with UnseenStateError if it turns out to be sequential.

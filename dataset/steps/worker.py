@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from oncemap.cache.digest import key_of
 from oncemap.cache.inputs import Entry, Input, Variant
 from oncemap.cache.leases import Lease
 from oncemap.cluster.failure import Failure, WorkerError
@@ -229,11 +230,14 @@ class StepWorker:
         waiting: dict[int, Any] | None = (
             {} if is_plain and not size and (options.skips_errors or options.max_retries) else None
         )
-        with self._as_the_function() as loaded, seeding(self._job.function.generators, miss.key) as seed:
+        indices = piece.indices(self._step)
+        # Which rows a loader has put together must not change what each draws.
+        draws = miss.key if piece.numbered is None else key_of(self._step.key, piece.numbered.epoch)
+        with self._as_the_function() as loaded, seeding(self._job.function.generators, draws) as seed:
 
             def apply(start: int, count: int) -> Applied:
                 run = {name: array.slice(start, count) for name, array in arrays.items()}
-                context = Context(piece.offset + piece.start + start, rank, seed, waiting)
+                context = Context(indices[start : start + count], rank, seed, waiting)
                 with self._limited(loaded.call, turn) as function:
                     return self._step.transform.apply(function, run, count, context)
 

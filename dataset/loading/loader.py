@@ -1,0 +1,135 @@
+"""The loader that `Dataset.loader` returns."""
+
+import time
+from collections import deque
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
+from typing import Any
+
+import msgspec
+
+from oncemap.frames import hide_own_frames
+from oncemap.loading.batches import Batcher
+from oncemap.loading.feed import Feed, Request
+from oncemap.loading.lengths import LengthGroups
+from oncemap.loading.schedule import Place, Portion, Schedule
+from oncemap.loading.state import VERSION, Data, Ordering, State, check_order, parse_state
+from oncemap.rows import read_columns
+from oncemap.settings import allows_pickle
+from oncemap.values.packing import pickles_allowed
+
+_PORTION_BYTES = 8 << 20
+_PORTION_SECONDS = 0.25
+_MAX_PORTION_ROWS = 32_768
+_MIN_READ_ROWS, _MIN_READ_BYTES = 2048, 2 << 20  # A read costs a little for each open block.
+
+
+class _Appetite:
+    """How many rows to ask for at a time: what the loop takes in a moment, as far as that fits in memory."""
+
+    def __init__(self, feed: Feed, epoch: int) -> None:
+        contents = [each.source.content for each in feed.sources(epoch)]
+        self._stored_row_bytes = max(content.nbytes // max(content.num_rows, 1) for content in contents) + 1
+        self._least = 1 if feed.has_steps else min(_MIN_READ_ROWS, _MIN_READ_BYTES // self._stored_row_bytes)
+        self.rows = self._least
+        self._recent_rows = self._recent_seconds = 0.0
+        self._last = time.perf_counter()
+
+    def note(self, rows: int, nbytes: int) -> None:
+        now = time.perf_counter()
+        self._recent_rows = self._recent_rows * 0.7 + rows
+        self._recent_seconds, self._last = self._recent_seconds * 0.7 + now - self._last, now
+        in_time = int(self._recent_rows / self._recent_seconds * _PORTION_SECONDS)
+        in_memory = _PORTION_BYTES // max(self._stored_row_bytes, nbytes // rows)
+        self.rows = max(self._least, min(8 * rows, in_time, in_memory, _MAX_PORTION_ROWS))
+
+
+class Loader:
+    """One rank's batches. Each iteration begins at the first epoch, or once at a state that was loaded."""
+
+    def __init__(self, schedule: Schedule, batcher: Batcher, ordering: Ordering, num_epochs: int | None) -> None:
+        self._schedule, self._feed, self._batcher = schedule, schedule.feed, batcher
+        self._ordering, self._num_epochs = ordering, num_epochs
+        self._first_epoch, self._place, self._is_resuming = 0, Place(0, 0), False
+        self._group_rows = schedule.global_size
+        self._data: Data | None = None
+
+    @property
+    def epoch(self) -> int:
+        """That of the latest batch, or of the state that was loaded."""
+        return self._place.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """For a loop over epochs of your own: the next iteration begins at this one, or at a state loaded for it."""
+        if not isinstance(epoch, int) or epoch < 0:
+            raise ValueError(f"epoch must be a whole number from 0, got {epoch!r}.")
+        self._first_epoch = epoch
+        if not (self._is_resuming and self._place.epoch == epoch):
+            self._place, self._is_resuming = Place(epoch, 0), False
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the loop is, as JSON values. It is the same on all ranks, and counts only batches that were taken."""
+        witness = self._data_of(self.epoch).witness()
+        state = State(VERSION, *self._place, self._first_epoch, self._group_rows, self._ordering, witness)
+        return dict(msgspec.to_builtins(state))
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Goes on from a state, with any world size and batch size. Raises ValueError if it is of other data."""
+        state = parse_state(state_dict)
+        check_order(state.order, self._ordering)
+        self._data_of(state.epoch).check(state.data)
+        self._first_epoch, self._group_rows = state.first_epoch, state.group_rows
+        self._place, self._is_resuming = Place(state.epoch, state.position), True
+
+    def _data_of(self, epoch: int) -> Data:
+        if self._data is None or not self._data.is_that_of(self._feed, epoch):
+            self._data = Data(self._feed, epoch)
+        return self._data
+
+    def __len__(self) -> int:
+        """The steps of all epochs, wherever the loop is."""
+        first, epochs = self._first_epoch, self._num_epochs
+        if epochs is None or (steps := self._schedule.steps_in(first)) is None:
+            raise TypeError("This loader is endless, so it has no length.")
+        if self._feed.has_one_length:
+            return steps * epochs
+        return sum(self._schedule.steps_in(epoch) or 0 for epoch in range(first, first + epochs))
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self._is_resuming:
+            self._place, self._is_resuming = Place(self._first_epoch, 0), True
+        try:
+            # A state that is loaded within the loop takes effect at the next batch.
+            while self._is_resuming:
+                self._is_resuming = False
+                with closing(self._steps(self._place)) as steps:
+                    for batch, self._place in steps:
+                        yield batch
+                        if self._is_resuming:
+                            break
+        except Exception as error:
+            hide_own_frames(error)
+            raise
+
+    def _steps(self, start: Place) -> Generator[tuple[Any, Place], None, None]:
+        stop_epoch = None if self._num_epochs is None else self._first_epoch + self._num_epochs
+        appetite, column = _Appetite(self._feed, start.epoch), self._ordering.group_by_length
+        groups = None if column is None else LengthGroups(self._feed, column, self._group_rows, self._ordering.seed)
+        planned: deque[Portion] = deque()
+
+        def requests() -> Iterator[Request]:
+            for portion in self._schedule.portions(start, stop_epoch, lambda: appetite.rows):
+                planned.append(portion)
+                yield groups.regrouped(portion.request) if groups else portion.request
+
+        following = pickles_allowed(True)(next) if allows_pickle() else next
+        with closing(self._feed.stream(requests())) as parts:
+            for part in parts:
+                portion, columns = planned.popleft(), read_columns(part, part.schema.names)
+                appetite.note(part.num_rows, part.nbytes)
+                batches = self._batcher.batches(columns, part.schema, portion.bounds)
+                for position in portion.reached:
+                    yield following(batches), Place(portion.request.epoch, position)

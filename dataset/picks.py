@@ -1,0 +1,40 @@
+"""Reading a column by position: each row is traced to the reference that holds it, which is then asked once."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from oncemap.reader import Reader
+from oncemap.refs import Indices, Pick, Ref
+from oncemap.values.taking import in_slots
+
+
+def trace(ref: Ref, reader: Reader, kind: pa.DataType, positions: Indices) -> list[Pick]:
+    found, level = [], [Pick(ref, positions, np.arange(len(positions)))] if len(positions) else []
+    while level:
+        # The blocks of a shuffled dataset all lead to one source.
+        by_source: dict[int, list[Pick]] = {}
+        for pick in level:
+            if not (sources := pick.ref.sources_of(pick, reader, kind)):
+                found.append(pick)
+            for source in sources:
+                by_source.setdefault(id(source.ref), []).append(source)
+        level = list(map(_merged, by_source.values()))
+    return found
+
+
+def _merged(picks: Sequence[Pick]) -> Pick:
+    refs, positions, slots = zip(*picks, strict=True)
+    return picks[0] if len(picks) == 1 else Pick(refs[0], np.concatenate(positions), np.concatenate(slots))
+
+
+def read_picks(picks: Sequence[Pick], reader: Reader, kind: pa.DataType) -> pa.ChunkedArray:
+    arrays = [array for pick in picks for array in pick.ref.take(reader, kind, pick.positions)]
+    if not picks or (len(picks) == 1 and (np.diff(picks[0].slots) == 1).all()):
+        return pa.chunked_array(arrays, kind)
+    return pa.chunked_array(in_slots(arrays, np.concatenate([pick.slots for pick in picks])), kind)
+
+
+def read_at(ref: Ref, reader: Reader, kind: pa.DataType, positions: Indices) -> pa.ChunkedArray:
+    return read_picks(trace(ref, reader, kind, positions), reader, kind)
