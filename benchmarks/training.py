@@ -34,7 +34,7 @@ def consume_tokens(batches: Iterable[Any]) -> Callable[[], str]:
 
 
 def oncemap_text(through_loader: bool, place: Place) -> Run:
-    ds = engines.oncemap_loader(place, "auto")()
+    ds = engines.oncemap_loader(place, "auto")().flatten_indices()
     if through_loader:
         return lambda: consume_text(ds.loader(TEXT_BATCH, shuffle=True))
     return lambda: consume_text(ds.shuffle(seed=0).iter(TEXT_BATCH))

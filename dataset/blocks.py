@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
 
+import numpy as np
 import pyarrow as pa
 
 from oncemap.cache.digest import key_of
 from oncemap.cache.storage import FileVersion
 from oncemap.cache.store import Cache
-from oncemap.refs import Ref, Stored, concat
+from oncemap.refs import Indices, Ref, Stored, concat
 from oncemap.values.features import exported_field
 
 
@@ -50,6 +51,10 @@ class BlockList:
     def offsets(self) -> list[int]:
         """The first row of each block, and then the number of rows."""
         return [0, *accumulate(block.num_rows for block in self.blocks)]
+
+    @cached_property
+    def offset_array(self) -> Indices:
+        return np.array(self.offsets)
 
     @property
     def num_rows(self) -> int:

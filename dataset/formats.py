@@ -70,11 +70,7 @@ class Format:
                 whole[name] = self.arrays_for(name, is_disposable).finished(dense)
         others = {name: column for name, column in columns.items() if name not in whole}
         for start, stop in pairwise(bounds):
-            batch = (
-                self.batch({name: column.slice(start, stop - start) for name, column in others.items()})
-                if others or not whole
-                else {}
-            )
+            batch = self.batch(sliced(others, start, stop)) if others or not whole else {}
             yield (
                 {name: whole[name][start:stop] if name in whole else batch[name] for name in columns}
                 if whole
@@ -109,8 +105,11 @@ class Format:
                 self = replace(self, keeping_dtype=self.keeping_dtype | doubles)
             return as_dicts({name: list(values) for name, values in self.batch(columns).items()}, count)
         # A transform may pad to the longest of its batch, so a row is a batch of its own.
-        singles = [self.batch({name: column.slice(at, 1) for name, column in columns.items()}) for at in range(count)]
+        singles = [self.batch(sliced(columns, at, at + 1)) for at in range(count)]
         return singles if self.type in _TABLES else [{name: each[name][0] for name in each} for each in singles]
+
+    def row_lists(self, columns: Columns, bounds: Sequence[int]) -> Iterator[list[Any]]:
+        return (self.rows(sliced(columns, start, stop), stop - start) for start, stop in pairwise(bounds))
 
     def rows_of_batch(self, columns: Columns, count: int) -> list[Any]:
         """Like `rows`, but a transform is called once for all."""
@@ -132,6 +131,10 @@ class Format:
 
     def arrays_for(self, name: str, is_disposable: bool = False) -> Arrays:
         return Arrays(self.type == "torch", name in self.keeping_dtype, self.options, is_disposable)
+
+
+def sliced(columns: Columns, start: int, stop: int) -> dict[str, pa.ChunkedArray]:
+    return {name: column.slice(start, stop - start) for name, column in columns.items()}
 
 
 def _holds_nulls(array: pa.Array) -> bool:

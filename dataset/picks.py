@@ -7,11 +7,11 @@ import pyarrow as pa
 
 from oncemap.reader import Reader
 from oncemap.refs import Indices, Pick, Ref
-from oncemap.values.taking import in_slots
+from oncemap.values.taking import gathered, in_chunks
 
 
-def trace(ref: Ref, reader: Reader, kind: pa.DataType, positions: Indices) -> list[Pick]:
-    found, level = [], [Pick(ref, positions, np.arange(len(positions)))] if len(positions) else []
+def trace(level: Sequence[Pick], reader: Reader, kind: pa.DataType) -> list[Pick]:
+    found = []
     while level:
         # The blocks of a shuffled dataset all lead to one source.
         by_source: dict[int, list[Pick]] = {}
@@ -30,11 +30,13 @@ def _merged(picks: Sequence[Pick]) -> Pick:
 
 
 def read_picks(picks: Sequence[Pick], reader: Reader, kind: pa.DataType) -> pa.ChunkedArray:
-    arrays = [array for pick in picks for array in pick.ref.take(reader, kind, pick.positions)]
-    if not picks or (len(picks) == 1 and (np.diff(picks[0].slots) == 1).all()):
-        return pa.chunked_array(arrays, kind)
-    return pa.chunked_array(in_slots(arrays, np.concatenate([pick.slots for pick in picks])), kind)
+    wanted = []
+    for ref, positions, slots in picks:
+        column, within = ref.holding(reader, kind, positions)
+        wanted += in_chunks(column.chunks, within, slots)
+    return pa.chunked_array(gathered(wanted) if wanted else [], kind)
 
 
 def read_at(ref: Ref, reader: Reader, kind: pa.DataType, positions: Indices) -> pa.ChunkedArray:
-    return read_picks(trace(ref, reader, kind, positions), reader, kind)
+    picks = [Pick(ref, positions, np.arange(len(positions)))] if len(positions) else []
+    return read_picks(trace(picks, reader, kind), reader, kind)

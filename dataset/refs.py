@@ -112,8 +112,9 @@ class Ref:
         """Where these rows are to be taken from, unless it is from here."""
         return []
 
-    def take(self, reader: "Reader", kind: pa.DataType, positions: Indices) -> list[pa.Array]:
-        return taking.take(self.view(reader, kind).chunks, positions)
+    def holding(self, reader: "Reader", kind: pa.DataType, positions: Indices) -> tuple[pa.ChunkedArray, Indices]:
+        """A column that has these rows, and where."""
+        return self.view(reader, kind), positions
 
     def is_mapped_as(self, kind: pa.DataType) -> bool:
         """Whether what it reads is a file's pages, and so takes none of the process's memory."""
@@ -248,8 +249,8 @@ class Concat(Ref):
         return columns[0] if len(columns) == 1 else pa.chunked_array([c for each in columns for c in each.chunks], kind)
 
     def sources_of(self, pick: Pick, reader: "Reader", kind: pa.DataType) -> list[Pick]:
-        parts = taking.by_part(self._offset_array, pick.positions)
-        return [Pick(self.children[at], within, pick.slots[which]) for at, within, which in parts]
+        parts = taking.by_part(self._offset_array, pick.positions, pick.slots)
+        return [Pick(self.children[at], within, slots) for at, within, slots in parts]
 
     @cached_property
     def _offset_array(self) -> Indices:

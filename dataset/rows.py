@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 
+import numpy as np
 import pyarrow as pa
 
 from oncemap.blocks import BlockList
@@ -13,9 +14,10 @@ from oncemap.copies import Mapped
 from oncemap.picks import read_picks, trace
 from oncemap.reader import MAX_UNCOPIED_BYTES, Reader, shared_reader
 from oncemap.refs import Indices, Pick, Ref
+from oncemap.values.taking import by_part
 from oncemap.values.types import holds_media
 
-_WINDOW_ROWS = 2000
+_WINDOW_ROWS = 32_000
 _WINDOW_BYTES = 16 << 20
 _MEDIA_GROWTH = 32  # by decoding
 _READS_BEFORE_COPIES = 16
@@ -69,14 +71,17 @@ class Rows:
 
     def take(self, names: Sequence[str], positions: Indices) -> Columns:
         self._count_random_read()
-        kinds = self.content.kinds
+        content, columns = self.content, {}
+        parts = list(by_part(content.offset_array, positions, np.arange(len(positions)))) if len(positions) else []
         with self._lent as reader:
-            picks = {name: self.picks(self._whole(name), reader, kinds[name], positions) for name in names}
-            return {name: read_picks(picks[name], reader, kinds[name]) for name in names}
+            for name in names:
+                picks = [Pick(content.blocks[at].columns[name], within, slots) for at, within, slots in parts]
+                columns[name] = read_picks(self.traced(picks, reader, content.kinds[name]), reader, content.kinds[name])
+        return columns
 
-    def picks(self, ref: Ref, reader: Reader, kind: pa.DataType, positions: Indices) -> list[Pick]:
-        picks = trace(ref, reader, kind, positions)
-        return [pick._replace(ref=self._direct(pick.ref)) for pick in picks] if self._copy else picks
+    def traced(self, picks: Sequence[Pick], reader: Reader, kind: pa.DataType) -> list[Pick]:
+        found = trace(picks, reader, kind)
+        return [Pick(self._direct(ref), *rest) for ref, *rest in found] if self._copy else found
 
     @property
     def makes_copies(self) -> bool:
@@ -96,7 +101,7 @@ class Rows:
             self._copy = self._copy or _once_each(Mapped)
 
     def window_end(self, names: Sequence[str], start: int, unit: int) -> int:
-        """Where to stop so that the rows from `start` are few enough to hold as Python values; in whole units."""
+        """Where to stop so that the rows from `start` are few enough to hold at once; in whole units."""
         at = bisect_right(self.content.offsets, start) - 1
         block = self.content.blocks[at]
         growth = {name: _MEDIA_GROWTH if holds_media(self.content.kinds[name]) else 1 for name in names}

@@ -39,8 +39,8 @@ class Gather(Ref):
     def sources_of(self, pick: Pick, reader: Reader, kind: pa.DataType) -> list[Pick]:
         return [Pick(self.children[0], self.indices[pick.positions], pick.slots)] if kind == self._kind else []
 
-    def take(self, reader: Reader, kind: pa.DataType, positions: Indices) -> list[pa.Array]:
-        return list(self.picking(self.indices[positions]).read(reader, kind).chunks)
+    def holding(self, reader: Reader, kind: pa.DataType, positions: Indices) -> tuple[pa.ChunkedArray, Indices]:
+        return self.picking(self.indices[positions]).read(reader, kind), np.arange(len(positions))
 
     def _slice(self, start: int, stop: int) -> Ref:
         return self.picking(self.indices[start:stop])
@@ -75,6 +75,10 @@ class Counting(Ref):
     def read(self, reader: Reader, kind: pa.DataType) -> pa.ChunkedArray:
         numbers = self._numbers
         return conform_all([from_numpy(np.arange(numbers.start, numbers.stop, numbers.step, dtype=np.int64))], kind)
+
+    def holding(self, reader: Reader, kind: pa.DataType, positions: Indices) -> tuple[pa.ChunkedArray, Indices]:
+        numbers = from_numpy(self._numbers.start + positions * self._numbers.step)
+        return conform_all([numbers], kind), np.arange(len(positions))
 
     def _slice(self, start: int, stop: int) -> Ref:
         return Counting(self._numbers[start:stop])

@@ -31,6 +31,7 @@ from oncemap.values.features import Features
 from oncemap.values.packing import pickles_allowed
 
 _SHOWN_ROWS = 5
+_ROWS_AT_ONCE = 2000  # as Python values
 _ITERATION_BYTES = 64 << 20
 
 
@@ -150,9 +151,7 @@ class Reading(Core):
         self._node = self._first_epoch.at_epoch(int(epoch), keeps_eager=True)
 
     def _row_lists(self) -> Iterator[list[Any]]:
-        return self._in_windows(
-            None, None, lambda chosen, columns, bounds: (chosen.rows(columns, n) for n in bounds[1:])
-        )
+        return self._in_windows(None, None, Format.row_lists)
 
     def as_numpy_iterator(self) -> Iterator[Any]:
         """`iter(ds)`, under tf.data's name."""
@@ -292,7 +291,7 @@ class Reading(Core):
                     yield (
                         chosen,
                         rows.span(shown, start, stop),
-                        [*range(0, stop - start, size or stop - start), stop - start],
+                        [*range(0, stop - start, size or _ROWS_AT_ONCE), stop - start],
                     )
                     start = stop
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 from oncemap import nests
 from oncemap.arrays import Arrays, dense_values
 from oncemap.elements import ELEMENT
-from oncemap.formats import Format
+from oncemap.formats import Format, sliced
 from oncemap.rows import Columns
 from oncemap.values.buffers import as_array
 from oncemap.values.convert import list_lengths, to_values
@@ -56,10 +56,7 @@ class Batcher:
             make = partial(self._padded, chosen)
         else:
             return chosen.batches(columns, bounds, is_disposable=True)
-        return (
-            make({name: column.slice(start, stop - start) for name, column in columns.items()}, stop - start)
-            for start, stop in pairwise(bounds)
-        )
+        return (make(sliced(columns, start, stop), stop - start) for start, stop in pairwise(bounds))
 
     def _collated(self, chosen: Format, columns: Columns, count: int) -> Any:
         if self.stacks_elements and chosen.type in ("numpy", "torch"):

@@ -8,7 +8,7 @@ import numpy as np
 
 from oncemap.copies import InTier, Mapped
 from oncemap.reader import Reader
-from oncemap.refs import Indices, Ref, Stored
+from oncemap.refs import Indices, Pick, Ref, Stored
 from oncemap.rows import Rows
 
 _PROBES = 1024  # rows of a block that are traced to find its parts
@@ -19,7 +19,6 @@ class Fetcher:
 
     def __init__(self, rows: Rows, names: Sequence[str], pool: Executor) -> None:
         self.rows, self._names, self._pool = rows, names, pool
-        self._offsets = np.array(rows.content.offsets)
         self._blocks: dict[int, Future[None]] = {}
         self._locks: dict[Ref, threading.Lock] = {}
         self._fetched: set[Ref] = set()
@@ -30,7 +29,7 @@ class Fetcher:
         self._started(later)
 
     def _started(self, rows: Indices) -> list[Future[None]]:
-        numbers = np.unique(np.searchsorted(self._offsets, rows, "right") - 1).tolist()
+        numbers = np.unique(np.searchsorted(self.rows.content.offset_array, rows, "right") - 1).tolist()
         for number in numbers:
             if number not in self._blocks:
                 self._blocks[number] = self._pool.submit(self._fetch_block, number)
@@ -41,7 +40,9 @@ class Fetcher:
         block, reader = content.blocks[number], Reader(content.caches)
         probes = np.arange(0, block.num_rows, block.num_rows // _PROBES + 1)
         for name in self._names:
-            for part, _, _ in self.rows.picks(block.columns[name], reader, content.kinds[name], probes):
+            for part, _, _ in self.rows.traced(
+                [Pick(block.columns[name], probes, probes)], reader, content.kinds[name]
+            ):
                 # Blocks that were cut from one, or shuffled, share their parts.
                 with self._locks.setdefault(part, threading.Lock()):
                     if part not in self._fetched:

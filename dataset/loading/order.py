@@ -87,14 +87,15 @@ class _Shuffled:
         self._line_starts, self._first_rows = np.cumsum(sizes[line]) - sizes[line], offsets[line]
 
         cuts = self._strand_starts if is_all_open else np.union1d(self._strand_starts, self._line_starts)
-        visited = self._visiting_order(cuts, lengths)
+        visited = self._visiting_order(cuts)
         self._window_sizes, self._window_starts = np.diff(cuts)[visited], cuts[visited]
         self._reached_at = np.cumsum(self._window_sizes) - self._window_sizes
         self._window_salts = hashed(visited, self._salt)
 
-    def _visiting_order(self, cuts: Indices, lengths: Indices) -> Indices:
+    def _visiting_order(self, cuts: Indices) -> Indices:
         strands = np.searchsorted(self._strand_starts, cuts[:-1], "right") - 1
-        middles = ((cuts[:-1] + cuts[1:]) / 2 - self._strand_starts[strands]) / lengths[strands]
+        # Each strand of a lane covers its own part of the dataset. This is how far into such a part a window lies.
+        middles = self._rows_in_line((cuts[:-1] + cuts[1:]) // 2) / self._num_rows * self._per_lane
         draws = hashed(np.arange(self.num_lanes + 1), salt_of(self._salt))
         beginnings = (np.argsort(draws[1:]) + draws[0] / 2**64) / self.num_lanes
         return np.lexsort(((middles - beginnings[strands // self._per_lane]) % 1, strands))
@@ -121,9 +122,12 @@ class _Shuffled:
 
     def _rows_at(self, strands: Indices, rounds: Indices) -> Indices:
         reached = self._strand_starts[strands] + rounds
-        windows = np.searchsorted(self._reached_at, reached, "right") - 1
+        is_whole = len(self._reached_at) == self._strands
+        windows = strands if is_whole else np.searchsorted(self._reached_at, reached, "right") - 1
         within = permuted(reached - self._reached_at[windows], self._window_sizes[windows], self._window_salts[windows])
-        in_line = self._window_starts[windows] + within
+        return self._rows_in_line(self._window_starts[windows] + within)
+
+    def _rows_in_line(self, in_line: Indices) -> Indices:
         blocks = np.searchsorted(self._line_starts, in_line, "right") - 1
         rows: Indices = self._first_rows[blocks] + in_line - self._line_starts[blocks]
         return rows

@@ -53,7 +53,7 @@ def scrambled(numbers: Indices, bits: int, salts: Hashes) -> Indices:
     result = numbers.copy()
     for bit in range(bits):
         below = numbers & ((1 << bit) - 1) | 1 << bit
-        result ^= (hashed(below, salts) >> 63).view(np.int64) << bit
+        result ^= (below.view(np.uint64) * salts >> 63).view(np.int64) << bit
     return result
 
 

@@ -1,5 +1,6 @@
 """Grain's way to say which records a host reads."""
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -75,7 +76,8 @@ class IndexSampler:
 
     def __len__(self) -> int:
         """Of all hosts together."""
-        return np.iinfo(np.intp).max if self.num_epochs is None else self.num_records * self.num_epochs
+        dropped = self.num_records % self.shard_options.shard_count * self.shard_options.drop_remainder
+        return sys.maxsize if self.num_epochs is None else (self.num_records - dropped) * self.num_epochs
 
     def __getitem__(self, index: int) -> RecordMetadata:
         records = self._records

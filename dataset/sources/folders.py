@@ -100,8 +100,8 @@ class Files(Ref):
     def view_rows(self, reader: Reader, kind: pa.DataType, start: int, stop: int) -> pa.ChunkedArray:
         return self.slice(start, stop).read(reader, kind)
 
-    def take(self, reader: Reader, kind: pa.DataType, positions: Indices) -> list[pa.Array]:
-        return list(Files([self._sources[at] for at in positions.tolist()]).read(reader, kind).chunks)
+    def holding(self, reader: Reader, kind: pa.DataType, positions: Indices) -> tuple[pa.ChunkedArray, Indices]:
+        return Files([self._sources[at] for at in positions.tolist()]).read(reader, kind), np.arange(len(positions))
 
 
 @dataclass(frozen=True)
