@@ -1,9 +1,10 @@
 """Writing a dataset to files: many from the workers, or one from this process."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import pyarrow as pa
@@ -11,6 +12,7 @@ import pyarrow as pa
 from oncemap.api.core import Names, at_least, names_of
 from oncemap.api.exports import Exporting
 from oncemap.cache.storage import public_url
+from oncemap.formats import Columns, Format, sliced
 from oncemap.plan.node import Node
 from oncemap.settings import PathLike
 from oncemap.sizes import parse_size
@@ -172,10 +174,8 @@ class Writing(Exporting):
     def _to_file(self, place: Any, storage_options: Any, write: Any, batch_size: int | None) -> int:
         whole = self.materialize().with_format("arrow")
         # By default about 8 MB at a time.
-        rows = batch_size or max(
-            1, (8 << 20) * whole.num_rows // (1 + sum(block.nbytes for block in whole._content.blocks))
-        )
-        tables = whole._in_windows(whole.column_names, rows, lambda chosen, columns, count: pa.table(columns))
+        rows = batch_size or max(1, (8 << 20) * whole.num_rows // (1 + whole._content.nbytes))
+        tables = whole._in_windows(whole.column_names, rows, _tables)
         name = os.fspath(place) if isinstance(place, str | os.PathLike) else ""
         if name.lower().endswith(".zip"):
             raise ValueError(
@@ -185,6 +185,10 @@ class Writing(Exporting):
             write = partial(encoders.compressed, codec, write)
         options = self._settings.options_for(storage_options, name)
         return write_one_file(place, options, partial(write, exported_schema(whole._content.exported().schema), tables))
+
+
+def _tables(chosen: Format, columns: Columns, bounds: Sequence[int]) -> Iterator[pa.Table]:
+    return (pa.table(sliced(columns, start, stop)) for start, stop in pairwise(bounds))
 
 
 def _kind(name: str, extensions: tuple[str, ...], encode: Encoder, compression: str | None, *options: Any) -> FileKind:

@@ -29,7 +29,7 @@ def test_rewritten_blocks_are_the_same_on_both_executors(ds, tmp_path, monkeypat
 
 
 def test_a_map_after_a_shuffle_of_large_data(ds, monkeypatch, executor):
-    monkeypatch.setattr(index, "SHARED_READER_BYTES", 0)
+    monkeypatch.setattr(index, "MAX_UNCOPIED_BYTES", 0)
     monkeypatch.setattr(pace, "_MAX_PIECE_BYTES", 2000)
     expected = NUMBERS[np.random.default_rng(3).permutation(9000)].tolist()
     assert ds.shuffle(3).map(lambda row: {"m": int(row["text"][4:])})["m"] == expected

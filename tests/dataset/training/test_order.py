@@ -117,7 +117,7 @@ def test_a_billion_rows_need_no_index():
     state = loader.state_dict() | {"position": 10**9 - 32}
     tracemalloc.start()
     loader.load_state_dict(state)
-    last = np.concatenate(list(loader))
+    last = np.concatenate(list(iter(loader)))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(set(last)) == 16 and last.max() - last.min() > 10**8 and peak < 50e6
@@ -221,7 +221,8 @@ def test_samplers_beside_grains():
     hosts = [[each.record_key for each in IndexSampler(8, ShardOptions(n, 3), True, 2, 0)] for n in range(3)]
     assert Counter(flat(hosts)) == dict.fromkeys(range(8), 2)
     sampler = IndexSampler(20, shuffle=True, num_epochs=1, seed=1)
-    assert list(grain.DataLoader(data_source=range(20), sampler=sampler)) == [each.record_key for each in sampler]
+    loader = grain.DataLoader(data_source=range(20), sampler=sampler, shard_options=sampler.shard_options)
+    assert list(loader) == [each.record_key for each in sampler]
 
     ds, theirs = numbered(9, 9), grain.samplers.IndexSampler(18, grain.sharding.ShardOptions(1, 2), True, None, 3)
     direct = ds.loader(2, shuffle=True, seed=3, rank=1, world_size=2, num_epochs=None)
