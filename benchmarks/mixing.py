@@ -19,13 +19,15 @@ def in_batches(order: np.ndarray, size: int) -> np.ndarray:
     return order[: len(order) // size * size].reshape(-1, size)
 
 
+def both_sizes(order: np.ndarray) -> str:
+    return " | ".join(unevenness(in_batches(order, size)) for size in (GLOBAL_BATCH, GLOBAL_BATCH // RANKS))
+
+
 def main() -> None:
     rng, own = np.random.default_rng(0), GLOBAL_BATCH // RANKS
     print("| Order | Blocks | Global batch | One rank's batch | Rows in that rank's blocks |\n|---|--:|--:|--:|--:|")
     uniform = rng.permutation(ROWS)
-    print(
-        f"| uniform | | {unevenness(in_batches(uniform, GLOBAL_BATCH))} | {unevenness(in_batches(uniform, own))} | 100% |"
-    )
+    print(f"| uniform | | {both_sizes(uniform)} | 100% |")
     for count in (16, 100, 1000, 10_000):
         weights = rng.uniform(0.5, 1.5, count).cumsum()
         bounds = np.array([0, *(weights / weights[-1] * ROWS).round().astype(int)])
@@ -40,8 +42,7 @@ def main() -> None:
                 0, buffer_size=BUFFER_ROWS
             )
             order = stream.with_format("numpy")["n"][:]
-            figures = " | ".join(unevenness(in_batches(order, size)) for size in (GLOBAL_BATCH, own))
-            print(f"| shuffled blocks, and a buffer of {BUFFER_ROWS:,} | {count:,} | {figures} | |")
+            print(f"| shuffled blocks, and a buffer of {BUFFER_ROWS:,} | {count:,} | {both_sizes(order)} | |")
 
 
 if __name__ == "__main__":

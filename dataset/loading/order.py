@@ -10,7 +10,7 @@ from typing import Protocol
 
 import numpy as np
 
-from oncemap.loading.permuting import hashed, permuted, reversed_bits, salt_of, scrambled
+from oncemap.loading.permuting import hashed, permuted, reversed_bits, salt_of, scrambled, spread
 from oncemap.refs import Indices
 
 STRANDS_PER_LANE = 4
@@ -96,8 +96,8 @@ class _Shuffled:
         strands = np.searchsorted(self._strand_starts, cuts[:-1], "right") - 1
         # Each strand of a lane covers its own part of the dataset. This is how far into such a part a window lies.
         middles = self._rows_in_line((cuts[:-1] + cuts[1:]) // 2) / self._num_rows * self._per_lane
-        draws = hashed(np.arange(self.num_lanes + 1), salt_of(self._salt))
-        beginnings = (np.argsort(draws[1:]) + draws[0] / 2**64) / self.num_lanes
+        draw = hashed(np.zeros(1, np.int64), salt_of(self._salt))
+        beginnings = (spread(np.arange(self.num_lanes), self.num_lanes, draw) + draw % 1024 / 1024) / self.num_lanes
         return np.lexsort(((middles - beginnings[strands // self._per_lane]) % 1, strands))
 
     def _strands_and_rounds(self, positions: Indices) -> tuple[Indices, Indices]:
@@ -136,5 +136,5 @@ class _Shuffled:
 def _lined_up(num_blocks: int, num_lanes: int, salt: np.uint64) -> Indices:
     """Each lane gets one block, by lot, of each run of neighbours."""
     blocks = np.arange(num_blocks)
-    lanes = permuted(blocks % num_lanes, np.full(num_blocks, num_lanes), hashed(blocks // num_lanes, salt))
+    lanes = spread(blocks % num_lanes, num_lanes, hashed(blocks // num_lanes, salt))
     return np.argsort(lanes, kind="stable")

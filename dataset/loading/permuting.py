@@ -60,3 +60,9 @@ def scrambled(numbers: Indices, bits: int, salts: Hashes) -> Indices:
 def reversed_bits(bits: int) -> Indices:
     """`range(2**bits)`, in an order in which any run of neighbours is evenly spread."""
     return np.arange(1 << bits).reshape([2] * bits).transpose().ravel()
+
+
+def spread(numbers: Indices, size: int, salts: Hashes) -> Indices:
+    """A random permutation of `range(size)`, a power of two, that takes neighbours evenly apart."""
+    bits = size.bit_length() - 1
+    return reversed_bits(bits)[scrambled(numbers, bits, salts)]
