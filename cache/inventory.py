@@ -5,10 +5,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple, TypeVar, cast
 
 from oncemap.cache.digest import digest_bytes
 from oncemap.cache.journal import Note, is_live
+from oncemap.cache.pages import PAGE_NAME
 from oncemap.cache.storage import FileVersion, public_url
 from oncemap.cache.storage.requests import at_once
 from oncemap.cache.store import RECORD_MAGIC, Cache, Shelf
@@ -64,7 +66,11 @@ class Inventory:
     def named_by(self, record: Entry) -> set[str]:
         """The digests in a record, of which some are those of objects."""
         body = self.cache.record_body(cast(Shelf, record.kind), record.name) or b""
-        return {digest.decode() for digest in _DIGEST.findall(body)}
+        pages = [digest.decode() for digest in PAGE_NAME.findall(body)]
+        contents = chain(
+            [body], (self.cache.storage.read(self.objects[at].url) or b"" for at in pages if at in self.objects)
+        )
+        return {digest.decode() for content in contents for digest in _DIGEST.findall(content)}.union(pages)
 
     def size_of(self, digests: Iterable[str]) -> int:
         return sum(self.objects[digest].size for digest in digests)

@@ -33,7 +33,7 @@ def _copy_of(item: Any) -> str | None:
 class Locality:
     def __init__(self, nodes: Nodes, find_copies: Callable[[list[str]], list[str]]) -> None:
         self._nodes, self._find_copies = nodes, find_copies
-        self._holders: dict[str | None, set[str]] = {None: set()}
+        self._holders: dict[str | None, tuple[str, ...]] = {None: ()}
 
     def arrange(self, queue: deque[Any], busy: Iterable[str | None]) -> str | None:
         """Returns the node with the most room, after putting its own items first and those of other nodes last."""
@@ -50,7 +50,7 @@ class Locality:
         return node if slots[node] > running[node] else None
 
     def _ask(self, names: set[Any]) -> None:
-        self._holders |= {name: set() for name in names}
+        self._holders |= dict.fromkeys(names, ())
         questions = {
             _remote_call()
             .options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False))
@@ -60,7 +60,7 @@ class Locality:
         for answer in ray.wait(list(questions), num_returns=len(questions), timeout=_ASKING_SECONDS)[0]:
             with suppress(ray.exceptions.RayError):
                 for name in ray.get(answer):
-                    self._holders[name].add(questions[answer])
+                    self._holders[name] += (questions[answer],)
 
 
 def preferring(node: str) -> NodeAffinitySchedulingStrategy:

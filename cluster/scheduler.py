@@ -5,6 +5,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
+from itertools import islice
 from typing import Any, NamedTuple
 
 from oncemap.cluster import metrics
@@ -15,6 +16,7 @@ from oncemap.cluster.work import Item, Job, Placement, Report, Task, Turn
 _TASK_SECONDS = 0.25  # long enough to hide the cost of a task, short enough for a lively progress bar
 _NETWORK_TASK_SECONDS = 1.5  # Only within a task do downloads overlap with work.
 _MAX_TASK_ITEMS = 256
+_QUEUED_ITEMS = 16_384
 _SHARE_SECONDS_IF_IDLE = 0.02  # when other workers have nothing to do
 _FIRST_SECONDS = 10.0
 _SHARE_SECONDS_AT_FIRST = 0.5  # shows the speed soon, and lets a Ray that has come up take over
@@ -46,12 +48,16 @@ class _Losses(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, job: Job, items: Iterable[Item], placement: Placement, in_order: bool = False) -> None:
-        self._queue = deque(items)
+    def __init__(
+        self, job: Job, items: Iterable[Item], weight: int, placement: Placement, in_order: bool = False
+    ) -> None:
+        """`weight` is that of all the items, which are taken as they are needed."""
+        self._coming = iter(items)
+        self._queue = deque(islice(self._coming, _QUEUED_ITEMS))
         self._executor = choose_executor(job, placement)
         self._placement, self._in_order, self._is_distant = placement, in_order, job.waits_on_network
         self._task_seconds = _NETWORK_TASK_SECONDS if job.waits_on_network else _TASK_SECONDS
-        self._weight_left = sum(item.weight for item in self._queue)
+        self._weight_left = weight
         self._began = time.monotonic()
         self._is_stream = False
         self._busy_seconds = 0.0
@@ -160,6 +166,8 @@ class Scheduler:
             # Near the end tasks shrink, so that the workers finish together.
             share = self._weight_left / (2 * workers - self._is_distant)
             items = self._take(min(self._task_seconds / pace, share) if pace else 0)
+            if len(self._queue) < _QUEUED_ITEMS // 2:
+                self._queue.extend(islice(self._coming, _QUEUED_ITEMS // 2))
             if workers > 1 and len(self._queue) < workers:
                 share_after = _SHARE_SECONDS_IF_IDLE
             elif time.monotonic() - self._began < _FIRST_SECONDS:

@@ -66,7 +66,7 @@ def run_all(
     progress: Progress,
     is_reused: Callable[[Any], bool] = lambda result: False,
 ) -> Finished:
-    scheduler, by_item = Scheduler(job, items, placement), {}
+    scheduler, by_item = Scheduler(job, items, sum(item.weight for item in items), placement), {}
     with closing(progress), closing(_results(scheduler, progress.advance)) as results:
         for item, result in results:
             by_item[id(item)] = result
@@ -76,7 +76,7 @@ def run_all(
 
 def run_in_order(job: SimpleJob, items: Sequence[Item], placement: Placement) -> Iterator[Any]:
     """Each result as soon as those before it are there."""
-    scheduler = Scheduler(job, [], placement)
+    scheduler = Scheduler(job, [], 0, placement)
     feeder, by_item, delivered = Feeder(scheduler, iter(items)), {}, 0
     feeder.top_up(0)
     with closing(_results(scheduler, lambda: None)) as results:

@@ -12,6 +12,7 @@ import pyarrow as pa
 from oncemap.cache.digest import key_of
 from oncemap.cache.storage import FileVersion
 from oncemap.cache.store import Cache
+from oncemap.paging import PagedBlocks
 from oncemap.refs import Indices, Ref, Stored, concat
 from oncemap.values.features import exported_field
 
@@ -50,6 +51,8 @@ class BlockList:
     @cached_property
     def offsets(self) -> list[int]:
         """The first row of each block, and then the number of rows."""
+        if isinstance(self.blocks, PagedBlocks):
+            return [0, *np.cumsum(self.blocks.rows).tolist()]
         return [0, *accumulate(block.num_rows for block in self.blocks)]
 
     @cached_property
@@ -62,16 +65,23 @@ class BlockList:
 
     @cached_property
     def nbytes(self) -> int:
+        """Roughly."""
+        if isinstance(self.blocks, PagedBlocks) and self.blocks:
+            return int(self.blocks[0].nbytes) * self.num_rows // self.offsets[1]
         return sum(block.nbytes for block in self.blocks)
 
     @cached_property
     def identity(self) -> str:
+        if isinstance(self.blocks, PagedBlocks):
+            return key_of(self.schema.serialize().to_pybytes(), self.blocks.identity)
         columns = [self.column_identity(name) for name in self.schema.names]
         seams = [[block.origin.seams for block in self.blocks]] if self.has_seams else []
         return key_of(self.schema.serialize().to_pybytes(), self.offsets, columns, *seams)
 
     @property
     def has_seams(self) -> bool:
+        if isinstance(self.blocks, PagedBlocks):
+            return self.blocks.may_have_seams
         return any(block.origin.seams for block in self.blocks)
 
     @cached_property
@@ -89,11 +99,11 @@ class BlockList:
     def slice(self, start: int, stop: int) -> "BlockList":
         """Blocks that lie within the bounds stay as they are, and so keep their cached results."""
         offsets = self.offsets
-        overlapping = range(max(bisect_right(offsets, start) - 1, 0), min(bisect_left(offsets, stop), len(self.blocks)))
+        first, last = max(bisect_right(offsets, start) - 1, 0), bisect_left(offsets, stop)
         return self.with_blocks(
             [
-                self.blocks[at].slice(max(start - offsets[at], 0), min(stop, offsets[at + 1]) - offsets[at])
-                for at in (overlapping if start < stop else ())
+                block.slice(max(start - offsets[at], 0), min(stop, offsets[at + 1]) - offsets[at])
+                for at, block in enumerate(self.blocks[first:last] if start < stop else (), first)
             ]
         )
 
@@ -102,9 +112,11 @@ class BlockList:
         return concat([part for block in self.blocks for part in block.columns[name].segments()])
 
     def column_identity(self, name: str) -> str:
+        if isinstance(self.blocks, PagedBlocks):
+            return key_of(self.blocks.identity, name)
         return key_of([block.columns[name].identity for block in self.blocks])
 
-    @property
+    @cached_property
     def is_remote(self) -> bool:
         return any(cache.is_remote for cache in self.caches) or any("://" in file.url for file in self.files)
 

@@ -4,7 +4,6 @@ import sys
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
 
 import numpy as np
 import pyarrow as pa
@@ -34,25 +33,27 @@ class Rows:
         """
         self._copy, self._random_reads = copy and _once_each(copy), 0
         self.content = content
-        self._whole = cache(content.whole)
         self._lent: AbstractContextManager[Reader] = shared_reader(content.caches, len(content.schema))
         if max_bytes is not None:
             self._lent = nullcontext(Reader(content.caches, max_bytes, 2 * len(content.schema)))
 
     def span(self, names: Sequence[str], start: int, stop: int) -> Columns:
-        content = self.content
+        content, offsets = self.content, self.content.offsets
+        first, last = (bisect_right(offsets, row) - 1 for row in (start, stop - 1))
+        blocks = content.blocks[first : last + 1] if start < stop else []
+        chunks: dict[str, list[pa.Array]] = {name: [] for name in names}
         with self._lent as reader:
-            first, last = (bisect_right(content.offsets, row) - 1 for row in (start, stop - 1))
-            if first < last:
-                reader.read_ahead(
-                    [{n: b.columns[n] for n in names} for b in content.blocks[first : last + 1]], content.kinds
-                )
-            elif start < stop:
-                reader.wanted = [content.blocks[first].columns[name] for name in names]
+            if len(blocks) > 1:
+                reader.read_ahead([{name: block.columns[name] for name in names} for block in blocks], content.kinds)
             try:
-                return {name: self._whole(name).view_rows(reader, content.kinds[name], start, stop) for name in names}
+                for block, offset in zip(blocks, offsets[first : last + 1], strict=False):
+                    reader.wanted = [block.columns[name] for name in names]
+                    bounds = max(start - offset, 0), min(stop - offset, block.num_rows)
+                    for name in names:
+                        chunks[name] += block.columns[name].view_rows(reader, content.kinds[name], *bounds).chunks
             finally:
                 reader.wanted, reader.fetched = [], {}
+        return {name: pa.chunked_array(chunks[name], content.kinds[name]) for name in names}
 
     def row(self, names: Sequence[str], position: int) -> Columns:
         """`span` for one row, without its search in each column."""

@@ -1,11 +1,12 @@
 """How a dataset is made. It is kept so that a lazy one can be run, and a lost cache object be made again."""
 
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from oncemap.blocks import BlockList
+from oncemap.cache.pages import Page
 from oncemap.cache.store import MissingObjectError
 from oncemap.combine import concatenate
 from oncemap.refs import Object
@@ -19,7 +20,7 @@ Stream = Iterator[BlockList]
 
 class Made(NamedTuple):
     content: BlockList
-    objects: Sequence[Object] = ()  # that this step added
+    objects: Iterable[Object | Page] = ()  # that this step added
     stats: StepStats | None = None
     skipped: Sequence[SetAside] = ()
     key: str | None = None  # in the cache's journal

@@ -10,11 +10,13 @@ import numpy as np
 import pyarrow as pa
 
 from oncemap.blocks import Block, BlockList, join_blocks
+from oncemap.cache.digest import key_of
 from oncemap.combine import concatenate, with_sources_of
 from oncemap.elements import ELEMENT, as_columns, as_elements
 from oncemap.origin import Derived
+from oncemap.paging import PagedBlocks
 from oncemap.plan.node import Made, Node, Op, Stream
-from oncemap.refs import Indices, Nulls
+from oncemap.refs import Indices, Nulls, Ref
 from oncemap.values.features import List, feature_of, field_for
 from oncemap.values.types import tuple_type
 from oncemap.views import Counting, Grouped, Members
@@ -39,7 +41,21 @@ class EachPart(Op):
     function: Callable[[BlockList], BlockList]
 
     def stream(self, parents: Sequence[Node], in_pieces: bool) -> Stream:
-        return map(self.function, parents[0].stream(in_pieces))
+        return map(self._applied, parents[0].stream(in_pieces))
+
+    def _applied(self, part: BlockList) -> BlockList:
+        if not isinstance(blocks := part.blocks, PagedBlocks):
+            return self.function(part)
+        # What it makes of a block whose columns all differ tells what it does to any.
+        columns: dict[str, Ref] = {name: Counting(range(at, at + 1)) for at, name in enumerate(part.kinds)}
+        probed = self.function(part.with_blocks([Block(1, columns, Nulls(1))]))
+        changed = PagedBlocks(
+            lambda start, stop: self.function(part.with_blocks(blocks[start:stop])).blocks,
+            blocks.rows,
+            key_of(blocks.identity, probed.identity),
+            blocks.may_have_seams,
+        )
+        return probed.with_blocks(changed) if probed.blocks else probed
 
     def on_picked_rows(self) -> Op:
         return self

@@ -24,8 +24,8 @@ from oncemap.settings import Settings
 from oncemap.stats import StepStats
 from oncemap.steps.change import Change, Edit, NewColumn, to_edit
 from oncemap.steps.ledger import Ledger
+from oncemap.steps.manifest import made_from, manifest_of
 from oncemap.steps.op import StepOp, Work
-from oncemap.steps.runner import made_from, manifest_of
 from oncemap.steps.step import RunOptions
 from oncemap.steps.tabular import Storing
 from oncemap.values.buffers import as_array
@@ -68,7 +68,7 @@ class Rewrite(StepOp):
         written = sum(stored.nbytes for pieces in edits for edit in pieces for stored in edit.objects())
         stats = StepStats(step.name, 0, len(edits), 0, source.num_rows, written, time.perf_counter() - began, "ray")
         ledger.finish(replace(stats, rows=source.num_rows))
-        return made_from(step, source, edits, settings, stats)._replace(key=manifest.key)
+        return made_from(step, source, edits, {}, settings, stats)._replace(key=manifest.key)
 
 
 def _gathered(content: BlockList) -> tuple[dict[str, Ref], Indices] | None:

@@ -104,6 +104,10 @@ class Scan(Struct, frozen=True, omit_defaults=True):
     row_groups: tuple[RowGroups, ...] = ()
     span: tuple[int, int] | None = None  # the bytes of its records, where their beginning may be a guess
 
+    @property
+    def num_blocks(self) -> int:
+        return len(self.parsed) + len(self.row_groups)
+
     def objects(self) -> Iterator[Object]:
         return (stored for block in self.parsed for stored in block.objects())
 

@@ -4,12 +4,15 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import islice
+from itertools import chain, islice
 from operator import itemgetter
+from typing import Any, cast
 
 import pyarrow as pa
 
+from oncemap import paging
 from oncemap.cache.digest import key_of
+from oncemap.cache.pages import Page
 from oncemap.cache.storage import public_url
 from oncemap.cache.store import Cache
 from oncemap.cluster.progress import Progress
@@ -17,15 +20,28 @@ from oncemap.cluster.simple import Later, SimpleJob, run_all, run_in_order
 from oncemap.cluster.work import Placement
 from oncemap.combine import concatenate
 from oncemap.plan.node import Made, Node, Op, Stream
+from oncemap.refs import Object
 from oncemap.settings import Settings
 from oncemap.skipped import SetAside
 from oncemap.sources.format import Format, Found, Portion, Scan, is_intact
 from oncemap.sources.groups import MANY_FILES, SMALL_BYTES, in_groups
 from oncemap.sources.listing import Listing
 from oncemap.sources.settling import Settler
+from oncemap.sources.survey import Survey, Surveyed
 from oncemap.stats import StepStats
 from oncemap.steps.history import History, Run
 from oncemap.steps.ledger import Ledger
+
+Manifest = list[Scan] | Survey
+
+
+@dataclass(frozen=True)
+class _Objects:
+    scans: Iterable[Scan]
+    pages: Sequence[Page] = ()
+
+    def __iter__(self) -> Iterator[Object | Page]:
+        return chain(self.pages, (stored for scan in self.scans for stored in scan.objects()))
 
 
 def _scan_once(format: Format, cache: Cache, portion: Portion) -> tuple[Scan, bool] | Later:
@@ -73,28 +89,43 @@ class ScanOp(Op):
         settler = Settler(self._name, self.format, self.listing, self.settings.cache)
         for sibling in self.siblings:
             settler.learn(sibling._found_in_all)
-        found = list(self._found(iter(scans)))
-        content, skipped = settler.content(found), [each.skipped for each in found if each.skipped]
+        if isinstance(scans, Survey):
+            surveyed = self._surveyed(scans)
+            found, objects = surveyed.telling(), _Objects(surveyed.scans, scans.pages)
+            content = surveyed.content(settler, settler.content(found), self._key)
+        else:
+            found, objects = list(self._found(iter(scans))), _Objects(scans)
+            content = settler.content(found)
+        skipped = [each.skipped for each in found if each.skipped]
         seconds, count = time.perf_counter() - began, sum(map(len, skipped))
         stats = replace(stats, rows=content.num_rows, seconds=seconds, rows_skipped=count)
         ledger.finish(stats)
-        return Made(content, [stored for scan in scans for stored in scan.objects()], stats, skipped, self._key)
+        return Made(content, objects, stats, skipped, self._key)
 
     @cached_property
     def _found_in_all(self) -> list[Found]:
         scans, stats, ledger = self._scanned(repairing=False)
-        found = list(self._found(iter(scans)))
-        ledger.finish(replace(stats, rows=sum(each.block.num_rows for each in found if each.block)))
+        if isinstance(scans, Survey):
+            found, rows = self._surveyed(scans).telling(), self._surveyed(scans).num_rows
+        else:
+            found = list(self._found(iter(scans)))
+            rows = sum(each.block.num_rows for each in found if each.block)
+        ledger.finish(replace(stats, rows=rows))
         return found
 
-    def _scanned(self, repairing: bool) -> tuple[list[Scan], StepStats, Ledger]:
+    def _surveyed(self, survey: Survey) -> Surveyed:
+        return Surveyed(survey, self.format, self._parts, self.settings.cache)
+
+    def _scanned(self, repairing: bool) -> tuple[Manifest, StepStats, Ledger]:
         cache = self.settings.cache
         portions = self._portions()
         stats = StepStats(self._name, 0, len(portions), len(portions), 0, 0, 0, None)
         key = self._key
-        scans = None if repairing else cache.get_record("steps", key, list[Scan])
+        scans: Manifest | None = None if repairing else cache.get_record("steps", key, cast(Any, Manifest))
         ledger = Ledger(cache, key, self._name, ())
-        if scans is None:
+        if scans is None or (
+            isinstance(scans, Survey) and not cache.has_objects([page.digest for page in scans.pages])
+        ):
             with ledger.running():
                 scans, stats = self._scan(portions, stats, ledger)
                 cache.put_record("steps", key, scans)
@@ -130,7 +161,7 @@ class ScanOp(Op):
 
     @cached_property
     def _key(self) -> str:
-        groups = [[len(each[0].sources) for each in self._parts if each]] * self._is_grouped
+        groups = [[len(each[0].sources) for each in self._parts]] * self._is_grouped
         return key_of(self.format.key, [source.file.identity for source in self.listing.sources], *groups)
 
     @cached_property
@@ -139,19 +170,20 @@ class ScanOp(Op):
 
     @cached_property
     def _parts(self) -> list[list[Portion]]:
-        """The portions of each file or group."""
-        return [
+        """The portions of each file or group that has any."""
+        parts = (
             [Portion(group, 0, sum(source.file.size for source in group))]
             if len(group) > 1
             else self.format.portions(group[0])
             for group in in_groups(self.listing.sources, SMALL_BYTES * self._is_grouped)
-        ]
+        )
+        return list(filter(None, parts))
 
     def _portions(self) -> list[Portion]:
         return [portion for portions in self._parts for portion in portions]
 
     def _found(self, scans: Iterator[Scan]) -> Iterator[Found]:
-        for portions in filter(None, self._parts):
+        for portions in self._parts:
             yield from self.format.blocks(portions[0].sources, islice(scans, len(portions)))
 
     def _checked(self, portions: list[Portion], results: Iterable[tuple[Scan, bool]]) -> Iterator[tuple[Scan, bool]]:
@@ -173,7 +205,7 @@ class ScanOp(Op):
     def _placement(self) -> Placement:
         return Placement(self.settings.executor, self.settings.address, self.num_proc, label=self._name)
 
-    def _scan(self, portions: list[Portion], stats: StepStats, ledger: Ledger) -> tuple[list[Scan], StepStats]:
+    def _scan(self, portions: list[Portion], stats: StepStats, ledger: Ledger) -> tuple[Manifest, StepStats]:
         settings, listing = self.settings, self.listing
         settings.cache.prepare()
         name = (stats.name, [public_url(pattern) for pattern in listing.patterns])
@@ -182,8 +214,10 @@ class ScanOp(Op):
         total = sum(portion.weight for portion in portions)
         progress = Progress(stats.name, total, " files" if total == len(portions) else "B", settings.progress)
         results, ledger.scheduler = run_all(self._job(), portions, self._placement(), progress, is_reused=itemgetter(1))
-        results = list(self._checked(portions, results))
-        return list(_counted(results, ledger)), replace(ledger.counted(stats), reason=history.reason())
+        scans = _counted(self._checked(portions, results), ledger)
+        is_large = sum(scan.num_blocks for scan, _ in results) > paging.MANY_BLOCKS
+        manifest = Survey.of(self.format, self._parts, scans, settings.cache) if is_large else list(scans)
+        return manifest, replace(ledger.counted(stats), reason=history.reason())
 
 
 def _kept_in(kept: list[Scan], scans: Iterable[Scan]) -> Iterator[Scan]:

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from oncemap.blocks import Block, BlockList
 from oncemap.cache.store import Cache
+from oncemap.combine import with_columns
 from oncemap.frames import warn
 from oncemap.origin import describe_origin, seamed
 from oncemap.reader import Reader
@@ -51,16 +52,24 @@ class Settler:
 
     def content(self, found: Sequence[Found]) -> BlockList:
         self.learn(found)
-        conversions = {
-            name: conversion
-            for name, reading in self._readings.items()
-            if (conversion := self._format.conversion(name, reading, self._declared.get(name)))
-        }
+        conversions = self._conversions()
         files = list(dict.fromkeys(source.file for each in found for source, _ in each.files))
         placed = [(each.files[0][0].url, self._finished(each, conversions)) for each in found]
         content = from_found(placed, self._cache, files)
         self._warn(found, conversions, content)
         return content
+
+    def blocks(self, found: Sequence[Found], names: Sequence[str]) -> list[Block]:
+        """Further ones, once `content` has seen all their types."""
+        conversions = self._conversions()
+        return [with_columns(block, names) for each in found if (block := self._finished(each, conversions).block)]
+
+    def _conversions(self) -> dict[str, Conversion]:
+        return {
+            name: conversion
+            for name, reading in self._readings.items()
+            if (conversion := self._format.conversion(name, reading, self._declared.get(name)))
+        }
 
     def _finished(self, found: Found, conversions: dict[str, Conversion]) -> Found:
         block = found.block or Block(0, {}, Repeated(pa.nulls(0), []))

@@ -17,20 +17,25 @@ from oncemap.values.narrow import Extent, narrowed
 from oncemap.values.types import MixedTypesError, holds_json, public_type, unify_all, unpack_type
 
 Edits = Sequence[Sequence[Edit]]  # for each block, those of its pieces
+Shapes = Sequence[Edit] | None  # edits that decide the schema, where those at hand are only some of the step's
 
 
 class Assembly(Protocol):
     def check(self, schema: pa.Schema, edit: Edit) -> None:
         """Raises as soon as it is plain that an edit cannot be used."""
 
-    def assemble(self, source: BlockList, edits: Edits) -> BlockList: ...
+    def assemble(self, source: BlockList, edits: Edits, shapes: Shapes = None) -> BlockList: ...
+
+
+def _deciding(edits: Edits, shapes: Shapes) -> Sequence[Edit]:
+    return [edit for pieces in edits for edit in pieces] if shapes is None else shapes
 
 
 class FilterAssembly:
     def check(self, schema: pa.Schema, edit: Edit) -> None:
         pass
 
-    def assemble(self, source: BlockList, edits: Edits) -> BlockList:
+    def assemble(self, source: BlockList, edits: Edits, shapes: Shapes = None) -> BlockList:
         blocks = []
         for block, pieces in zip(source.blocks, edits, strict=True):
             if kept := sum(edit.rows_out for edit in pieces):
@@ -69,9 +74,9 @@ def filtered(block: Block, mask: Ref, kept: int) -> Block:
 class ElementAssembly(FilterAssembly):
     """Each result replaces its element."""
 
-    def assemble(self, source: BlockList, edits: Edits) -> BlockList:
-        content = MapAssembly(try_original_type=False).assemble(source, edits)
-        has_none = any(new.extent.has_nulls for pieces in edits for edit in pieces for new in edit.written.values())
+    def assemble(self, source: BlockList, edits: Edits, shapes: Shapes = None) -> BlockList:
+        content = MapAssembly(try_original_type=False).assemble(source, edits, shapes)
+        has_none = any(new.extent.has_nulls for edit in _deciding(edits, shapes) for new in edit.written.values())
         return content if has_none else as_columns(content)
 
 
@@ -105,9 +110,9 @@ class MapAssembly:
                     "Return them too, or list them in remove_columns."
                 )
 
-    def assemble(self, source: BlockList, edits: Edits) -> BlockList:
+    def assemble(self, source: BlockList, edits: Edits, shapes: Shapes = None) -> BlockList:
         schema, blocks = source.schema, source.blocks
-        flat = [edit for pieces in edits for edit in pieces]
+        flat = _deciding(edits, shapes)
         if flat and not any(edit.is_update for edit in flat):
             return source
         for edit in flat:

@@ -44,7 +44,7 @@ class _Leg(NamedTuple):
 
     @classmethod
     def whole(cls, number: int, offset: int, stage: int, source: BlockList, jobs: Sequence[StepJob]) -> "_Leg":
-        return cls(number, offset, stage, source, Piece.of_each(jobs[stage].step, source, offset)[0])
+        return cls(number, offset, stage, source, next(Piece.of_each(jobs[stage].step, source, offset)))
 
     @property
     def weight(self) -> int:
@@ -158,7 +158,7 @@ class FusedRun:
         self._last_input: BlockList | None = None
 
     def stream(self, inputs: Stream, in_pieces: bool) -> Stream:
-        scheduler = Scheduler(_FusedJob(self._jobs), [], self._placement, in_order=self._jobs[0].step.is_sequential)
+        scheduler = Scheduler(_FusedJob(self._jobs), [], 0, self._placement, in_order=self._jobs[0].step.is_sequential)
         self._stages[-1].ledger.scheduler = scheduler
         with ExitStack() as stack:
             for stage in self._stages:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Protocol
 
 from oncemap.cache.journal import write_note
+from oncemap.cache.pages import Page
 from oncemap.cache.store import Cache
 from oncemap.cluster import metrics
 from oncemap.cluster.scheduler import Span
@@ -76,7 +77,7 @@ class Ledger:
             self._note(state="failed", verdict=f"failed with {type(error).__name__}", bytes_written=self._bytes_written)
             raise
 
-    def finish(self, stats: StepStats, objects: Iterable[Object] = ()) -> None:
+    def finish(self, stats: StepStats, objects: Iterable[Object | Page] = ()) -> None:
         """`objects` are those of a step that has no manifest."""
         metrics.count(self._name, "blocks_reused", stats.blocks_reused)
         self._note(

@@ -1,6 +1,6 @@
 """What passes between a step's driver and its workers, and the records that they keep of it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -34,10 +34,10 @@ class Piece:
     block_key: str | None = None  # known once a worker has looked at the whole block
 
     @classmethod
-    def of_each(cls, step: Step, source: BlockList, offset: int = 0) -> list["Piece"]:
+    def of_each(cls, step: Step, source: BlockList, offset: int = 0) -> Iterator["Piece"]:
         kinds = {name: source.kinds[name] for name in step.columns_read(source)}
         first = step.first_index + offset
-        return [
+        return (
             cls(
                 at,
                 first + source.offsets[at],
@@ -50,7 +50,7 @@ class Piece:
                 block.origin if isinstance(block.origin, Numbered) else None,
             )
             for at, block in enumerate(source.blocks)
-        ]
+        )
 
     @property
     def weight(self) -> int:

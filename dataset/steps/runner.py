@@ -4,11 +4,12 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 
 from oncemap.blocks import BlockList
 from oncemap.cache.digest import key_of
 from oncemap.cache.fingerprint import Part
-from oncemap.cache.inputs import Entry, Input
+from oncemap.cache.inputs import Input
 from oncemap.cache.store import held_in_tier
 from oncemap.cluster.progress import Progress
 from oncemap.cluster.scheduler import ItemFailedError, Scheduler
@@ -17,24 +18,15 @@ from oncemap.frames import warn
 from oncemap.plan.node import Made
 from oncemap.settings import Settings
 from oncemap.stats import StepStats
-from oncemap.steps.assemble import Edits
-from oncemap.steps.change import Edit
 from oncemap.steps.failures import explained
 from oncemap.steps.function import StudiedFunction
 from oncemap.steps.history import History, Run
 from oncemap.steps.ledger import Ledger
+from oncemap.steps.manifest import Manifest, Results, Unsettled, has_its_pages, made_from, manifest_of
 from oncemap.steps.pieces import Done, Outcome, Piece
-from oncemap.steps.skipping import set_aside, without_skipped
 from oncemap.steps.spares import SpareRecord
 from oncemap.steps.step import RunOptions, Step
 from oncemap.steps.worker import StepJob
-from oncemap.values.media import decoder_versions
-
-
-def manifest_of(step: Step, source: BlockList, settings: Settings) -> Entry[list[list[Edit]]]:
-    versions = decoder_versions(source.kinds[name] for name in step.columns_read(source))
-    key = key_of(step.key, step.first_index, source.identity, *versions)
-    return Entry(settings.cache, "steps", key, list[list[Edit]])
 
 
 def placement_of(steps: Sequence[Step], functions: Sequence[StudiedFunction], settings: Settings) -> Placement:
@@ -73,50 +65,41 @@ def run_step(
     ledger = Ledger(None if step.options.keep_in_memory else settings.cache, manifest.key, step.name, parents)
     stats = StepStats(step.name, 0, count, count, 0, 0, 0, None, "", function.fingerprint)
     is_trusted = step.options.reuse and not repairing
-    found = manifest.recall() if is_trusted else None
+    is_whole = partial(has_its_pages, settings.cache)
+    found = manifest.recall(is_whole) if is_trusted else None
     if found is None and is_trusted and step.guards_state and (function.has_mutables or step.options.is_pooled):
         # An earlier run may have found out that the function carries state.
         sequential = manifest_of(replace(step, is_sequential=True, options=RunOptions()), source, settings)
-        found = sequential.recall()
+        found = sequential.recall(is_whole)
         ledger.key = sequential.key if found else ledger.key
-    results = None
+    unsettled: Unsettled = {}
     with ExitStack() as stack:
         if found is None and count:
             stack.enter_context(ledger.running())
             if step.is_sequential and is_trusted and not step.options.keep_in_memory:
                 # It cannot be shared block by block.
                 stack.enter_context(settings.cache.turn_at(manifest.key))
-                found = manifest.recall()
+                found = manifest.recall(is_whole)
+        edits: Manifest = found.value if found else []
         if found is None and count:
             run = _Run(step, function, source, settings, ledger)
-            results, stats = run.compute(manifest.changed_inputs(), stats)
+            stats = run.compute(manifest.changed_inputs(), stats)
+            edits, unsettled = run.results.manifest(), run.results.unsettled
             if not step.options.keep_in_memory and ledger.is_settled:
-                manifest.remember([[done.edit for done in pieces] for pieces in results], run.inputs)
+                manifest.remember(edits, run.inputs)
             elif not (step.options.keep_in_memory or step.options.reuse):
                 manifest.forget()
-    if results is None:
-        made = made_from(step, source, found.value if found else [], settings, stats)
-    else:
-        skipped = [
-            each for part in zip(source.blocks, results, source.offsets, strict=False) for each in set_aside(*part)
-        ]
-        made = made_from(step, *without_skipped(source, results), settings, stats)._replace(skipped=skipped)
+    made = made_from(step, source, edits, unsettled, settings, stats)
     assert made.stats is not None
     stats = replace(made.stats, seconds=time.perf_counter() - began)
     ledger.finish(stats, () if ledger.is_settled else made.objects)
     if stats.rows_skipped:
-        first = next(row for pieces in results or () for done in pieces for row in done.skipped)
+        first = next(row for done in unsettled[min(unsettled)] for row in done.skipped)
         warn(
             f"{step.name} skipped {stats.rows_skipped:,} of {source.num_rows:,} rows; see ds.errors. "
             f"The first: {first.error}"
         )
     return made._replace(stats=stats, key=ledger.key)
-
-
-def made_from(step: Step, source: BlockList, edits: Edits, settings: Settings, stats: StepStats) -> Made:
-    content = replace(step.assembly.assemble(source, edits), caches=source.caches_with(settings.cache))
-    objects = [made for pieces in edits for edit in pieces for made in edit.objects()]
-    return Made(content, objects, replace(stats, rows=content.num_rows))
 
 
 class _Run:
@@ -125,10 +108,10 @@ class _Run:
     ) -> None:
         self._step, self._function, self._source, self._settings = step, function, source, settings
         self._ledger = ledger
-        self._results: list[dict[int, Done]] = [{} for _ in source.blocks]
+        self.results = Results(source, None if step.options.keep_in_memory else settings.cache)
         self.inputs: dict[Input, None] = {}
 
-    def compute(self, changed_inputs: Sequence[Input], stats: StepStats) -> tuple[list[list[Done]], StepStats]:
+    def compute(self, changed_inputs: Sequence[Input], stats: StepStats) -> StepStats:
         step, source, settings = self._step, self._source, self._settings
         shipped, classes = self._function.ship(step.guards_state)
         reason = ""
@@ -139,7 +122,9 @@ class _Run:
         is_distant = source.is_remote or settings.cache.is_remote
         job = StepJob(step, shipped, settings, is_distant, record.spares if record else None)
         placement = placement_of([step], [self._function], settings)
-        scheduler = self._ledger.scheduler = Scheduler(job, Piece.of_each(step, source), placement, step.is_sequential)
+        scheduler = self._ledger.scheduler = Scheduler(
+            job, Piece.of_each(step, source), source.num_rows, placement, step.is_sequential
+        )
         progress = Progress(step.options.desc or step.name, source.num_rows, " rows", settings.progress)
         try:
             with closing(progress), closing(scheduler.results(progress.advance)) as results:
@@ -159,8 +144,7 @@ class _Run:
         else:
             if record is not None:
                 record.save()
-            ordered = [[pieces[start] for start in sorted(pieces)] for pieces in self._results]
-            return ordered, replace(self._ledger.counted(stats), reason=reason)
+            return replace(self._ledger.counted(stats), reason=reason)
         raise error
 
     def _reason(self, changed_inputs: Sequence[Input]) -> str:
@@ -177,11 +161,10 @@ class _Run:
 
     def _accept(self, piece: Piece, done: Done, outcome: Outcome) -> None:
         self._step.assembly.check(self._source.schema, done.edit)
-        self._results[piece.block][piece.start] = done
+        self.results.add(piece, done)
         self.inputs |= dict.fromkeys(outcome.inputs)
         self._ledger.count(piece.block, done, outcome.is_reused)
 
     def _describe_kept(self) -> str:
-        done = [sum(each.rows for each in pieces.values()) for pieces in self._results]
-        finished = sum(count == block.num_rows for count, block in zip(done, self._source.blocks, strict=True))
-        return f"{finished:,} of {len(done):,} blocks are finished. All finished rows are cached."
+        finished, count = self.results.blocks_finished, len(self._source.blocks)
+        return f"{finished:,} of {count:,} blocks are finished. All finished rows are cached."

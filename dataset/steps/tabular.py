@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from oncemap.blocks import BlockList
 from oncemap.combine import with_columns
-from oncemap.steps.assemble import Edits, MapAssembly
+from oncemap.steps.assemble import Edits, MapAssembly, Shapes
 from oncemap.steps.calls import Applied, Context
 from oncemap.steps.change import Change, Edit, NewColumn
 from oncemap.steps.function import StudiedFunction
@@ -58,8 +58,8 @@ class Tabular:
     def check(self, schema: pa.Schema, edit: Edit) -> None:
         pass
 
-    def assemble(self, source: BlockList, edits: Edits) -> BlockList:
-        return MapAssembly().assemble(source, edits)
+    def assemble(self, source: BlockList, edits: Edits, shapes: Shapes = None) -> BlockList:
+        return MapAssembly().assemble(source, edits, shapes)
 
 
 class Storing(Tabular):
@@ -70,8 +70,8 @@ class Storing(Tabular):
     def columns(self, arrays: Mapping[str, pa.ChunkedArray]) -> dict[str, pa.Array]:
         return {name: as_array(array) for name, array in arrays.items()}
 
-    def assemble(self, source: BlockList, edits: Edits) -> BlockList:
-        return source.with_blocks(super().assemble(source, edits).blocks)
+    def assemble(self, source: BlockList, edits: Edits, shapes: Shapes = None) -> BlockList:
+        return source.with_blocks(super().assemble(source, edits, shapes).blocks)
 
 
 @dataclass(frozen=True)
@@ -107,8 +107,8 @@ class Casting(Tabular):
             raise KeyError(f"The columns {undeclared} are not among the features, which are {self.target.names}.")
         return source.with_blocks([with_columns(block, self.target.names) for block in source.blocks], self.target)
 
-    def assemble(self, source: BlockList, edits: Edits) -> BlockList:
-        return self.arrange(super().assemble(source, edits))
+    def assemble(self, source: BlockList, edits: Edits, shapes: Shapes = None) -> BlockList:
+        return self.arrange(super().assemble(source, edits, shapes))
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,110 @@
+"""The driver's cost for very many blocks, and how well many workers are kept busy. Run as a module."""
+
+import argparse
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+import oncemap
+
+BLOCK_ROWS, FILE_BLOCKS = 16_000, 1000
+NODES, WORKERS_PER_NODE, BLOCKS_PER_WORKER, ROWS_PER_BLOCK, SLEEP_SECONDS = 4, 16, 16, 20, 0.2
+
+
+def write_blocks(folder: Path, count: int) -> None:
+    """Every block has the same values, so that the workers have little to do but to look each one up."""
+    table = pa.table({name: np.zeros(BLOCK_ROWS, np.int8) for name in ("id", "text", "label")})
+    # A file under 1 MiB would be read as part of a group.
+    with pq.ParquetWriter(folder / "0.parquet", table.schema.with_metadata({"pad": "." * 2**20})) as writer:
+        for _ in range(FILE_BLOCKS):
+            writer.write_table(table)
+    for number in range(1, count // FILE_BLOCKS):
+        os.link(folder / "0.parquet", folder / f"{number}.parquet")
+
+
+def open_and_map(folder: Path) -> None:
+    oncemap.configure(cache=folder / "cache", executor="ray", progress=False)
+    began, cpu = time.perf_counter(), time.process_time()
+    ds = oncemap.load_dataset("parquet", data_files=f"{folder}/*.parquet", split="train")
+    ds = ds.map(lambda batch: {"more": [label + 1 for label in batch["label"]]}, batched=True)
+    assert ds[len(ds) // 2]["more"] == 1
+    figures = time.perf_counter() - began, time.process_time() - cpu, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    print(json.dumps([len(ds), *figures]))
+
+
+def many_blocks(folder: Path, count: int) -> None:
+    write_blocks(folder, count)
+    print(
+        "| Blocks | Rows | Cache | Seconds | Driver's CPU, ms a block | Driver's peak, MB |\n|--:|--:|---|--:|--:|--:|"
+    )
+    for state in ("cold", "warm"):
+        code = f"from benchmarks.scale import *; open_and_map(Path({str(folder)!r}))"
+        rows, seconds, cpu, peak = json.loads(subprocess.check_output([sys.executable, "-c", code]).splitlines()[-1])
+        print(
+            f"| {count:,} | {rows:,} | {state} | {seconds:.1f} | {cpu / count * 1e3:.3f} | {peak / 1e3:.0f} |",
+            flush=True,
+        )
+
+
+def sleeper(slow_block: int) -> Callable[[Any], Any]:
+    def sleep(row: Any) -> Any:
+        time.sleep(SLEEP_SECONDS * (10 if row["n"] // ROWS_PER_BLOCK == slow_block else 1))
+        return {"slept": True}
+
+    return sleep
+
+
+def many_workers(folder: Path) -> None:
+    from ray.cluster_utils import Cluster
+
+    cluster, workers = Cluster(), NODES * WORKERS_PER_NODE
+    blocks = workers * BLOCKS_PER_WORKER
+    try:
+        for _ in range(NODES):
+            cluster.add_node(num_cpus=WORKERS_PER_NODE, object_store_memory=100 << 20, include_dashboard=False)
+        oncemap.configure(cache=folder, address=cluster.address, progress=False)
+        parts = np.arange(blocks * ROWS_PER_BLOCK).reshape(blocks, -1)
+        ds = oncemap.concatenate_datasets([oncemap.Dataset.from_dict({"n": part}) for part in parts])
+        # The workers' processes start, which on a real cluster they would do on cores of their own.
+        for round_ in range(2):
+            ds.take(3 * workers * ROWS_PER_BLOCK).map(sleeper(-2 - round_))
+        print("| Workers | Slow block | Ideal seconds | Seconds | Efficiency |\n|--:|---|--:|--:|--:|")
+        for name, slow_block in {
+            "none": -1,
+            "the first": 0,
+            "in the middle": blocks // 2,
+            "the last": blocks - 1,
+        }.items():
+            began = time.perf_counter()
+            ds.map(sleeper(slow_block))
+            seconds = time.perf_counter() - began
+            ideal = (blocks + 9 * (slow_block >= 0)) * ROWS_PER_BLOCK * SLEEP_SECONDS / workers
+            print(f"| {workers} | {name} | {ideal:.1f} | {seconds:.1f} | {ideal / seconds:.0%} |", flush=True)
+    finally:
+        cluster.shutdown()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("which", choices=["blocks", "workers"])
+    parser.add_argument("--blocks", type=int, default=1_000_000)
+    parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"))
+    options = parser.parse_args()
+    options.folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=options.folder.resolve()) as scratch:
+        many_blocks(Path(scratch), options.blocks) if options.which == "blocks" else many_workers(Path(scratch))
+
+
+if __name__ == "__main__":
+    main()
