@@ -24,9 +24,10 @@ NODES, WORKERS_PER_NODE, BLOCKS_PER_WORKER, ROWS_PER_BLOCK, SLEEP_SECONDS = 4, 1
 
 def write_blocks(folder: Path, count: int) -> None:
     """Every block has the same values, so that the workers have little to do but to look each one up."""
-    table = pa.table({name: np.zeros(BLOCK_ROWS, np.int8) for name in ("id", "text", "label")})
-    # A file under 1 MiB would be read as part of a group.
-    with pq.ParquetWriter(folder / "0.parquet", table.schema.with_metadata({"pad": "." * 2**20})) as writer:
+    zeros = np.zeros(BLOCK_ROWS, np.int8)
+    # The noise takes a file over 1 MiB. A smaller one would be read as part of a group.
+    table = pa.table({"id": zeros, "label": zeros, "noise": np.random.default_rng(0).random(BLOCK_ROWS) < 0.5})
+    with pq.ParquetWriter(folder / "0.parquet", table.schema) as writer:
         for _ in range(FILE_BLOCKS):
             writer.write_table(table)
     for number in range(1, count // FILE_BLOCKS):

@@ -9,6 +9,7 @@ from typing import Any
 
 import ray
 
+from oncemap.cluster.connection import is_connected
 from oncemap.cluster.ray_executor import RayExecutor, run_on_worker
 from oncemap.cluster.work import Job, Placement, Report, Task
 
@@ -84,6 +85,8 @@ class ActorPool(RayExecutor):
         return None if ticket is None else (ticket, report)
 
     def close(self, handles: Sequence[Any]) -> None:
+        if not is_connected():
+            return
         if running := [member.awaited for member in self._members.values() if member.ticket is not None]:
             ray.wait(running, num_returns=len(running), timeout=_GRACE_SECONDS)
         while self._members:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import ray
 
+from oncemap.cluster.connection import is_connected
 from oncemap.cluster.failure import Failure, WorkerError
 from oncemap.cluster.locality import Locality, preferring
 from oncemap.cluster.nodes import Nodes
@@ -106,7 +107,8 @@ class RayExecutor:
             return Report([], 0, failure, lost="process" if has_died else None)
 
     def close(self, handles: Sequence[Any]) -> None:
-        if not handles:
+        # A stream that is still open when the program ends is closed after Ray.
+        if not handles or not is_connected():
             return
         # Cancelling a task just as it starts or ends is a race inside Ray, so quick ones are left to finish.
         _, slow = ray.wait(list(handles), num_returns=len(handles), timeout=_GRACE_SECONDS)

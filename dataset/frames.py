@@ -1,8 +1,12 @@
 """Warnings and tracebacks that point at the user's own lines."""
 
+import os
 import sys
 import warnings
+from collections import Counter
 from types import FrameType
+
+_calls: Counter[str] = Counter()
 
 
 def _is_ours(frame: FrameType) -> bool:
@@ -10,11 +14,23 @@ def _is_ours(frame: FrameType) -> bool:
 
 
 def warn(message: str) -> None:
+    warnings.warn(message, stacklevel=_users_frame()[1] - 1)
+
+
+def unique_caller() -> str:
+    """The user's line, and how often it has asked. Processes that run one program get the same answers."""
+    frame, _ = _users_frame()
+    place = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
+    _calls[place] += 1
+    return f"{place}:{_calls[place]}"
+
+
+def _users_frame() -> tuple[FrameType | None, int]:
     frame: FrameType | None = sys._getframe()
     level = 1
     while frame is not None and _is_ours(frame):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+    return frame, level
 
 
 def hide_own_frames(error: BaseException) -> None:

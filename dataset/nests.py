@@ -57,6 +57,9 @@ def pad_and_stack(elements: Sequence[Any], shapes: Any, fill: Any, default_size:
 
 
 def _pad(leaves: Sequence[Any], shape: Any, fill: Any, default_size: int | None) -> Any:
+    if is_tensor(leaves[0]) and str(leaves[0].dtype) == "torch.bfloat16":
+        # NumPy has no such type.
+        return _pad([leaf.float() for leaf in leaves], shape, fill, default_size).bfloat16()
     arrays = list(map(np.asarray, leaves))
     # An empty list has no type and no inner shape of its own.
     filled = [array for array in arrays if array.size] or arrays

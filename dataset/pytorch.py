@@ -2,6 +2,7 @@
 
 import sys
 from functools import cache
+from typing import SupportsInt
 
 
 def rank_and_world_size() -> tuple[int, int]:
@@ -9,6 +10,22 @@ def rank_and_world_size() -> tuple[int, int]:
     if distributed and distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
     return 0, 1
+
+
+def first_ranks_value(name: str, own: bytes) -> bytes:
+    """That of whichever rank came first. Unlike a collective, it waits for no other."""
+    store = sys.modules["torch.distributed"].distributed_c10d._get_default_store()
+    return bytes(store.compare_set(f"oncemap/{name}", "", own.decode()))
+
+
+def set_shared(counter: SupportsInt, value: int) -> SupportsInt:
+    """A number that a DataLoader's persistent workers see change."""
+    if (torch := sys.modules.get("torch")) is None:
+        return value
+    shared: SupportsInt = (
+        (counter if isinstance(counter, torch.Tensor) else torch.tensor(0)).share_memory_().fill_(value)
+    )
+    return shared
 
 
 def stream_worker() -> tuple[int, int]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self, TypeVar
+from typing import Any, Self, SupportsInt, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -42,6 +42,7 @@ class Core:
         self._rows: Rows | None = None
         self._exported_to: str | None = None
         self._first_epoch = node
+        self._epoch: SupportsInt = 0
         if node.is_endless:
             self._traits = replace(self._traits, is_lazy=True)
         if not self._traits.is_lazy:

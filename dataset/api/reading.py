@@ -20,7 +20,7 @@ from oncemap.notebook import as_html
 from oncemap.plan.orders import check_position, checked_positions
 from oncemap.plan.reshape import Reshape, in_whole_batches, one_after_another
 from oncemap.plan.sequences import strided
-from oncemap.pytorch import as_stream_class, stream_worker
+from oncemap.pytorch import as_stream_class, set_shared, stream_worker
 from oncemap.reader import SHARED_READER_BYTES, Reader
 from oncemap.rows import Columns, Rows
 from oncemap.settings import allows_pickle
@@ -141,6 +141,9 @@ class Reading(Core):
     def __iter__(self) -> Iterator[Any]:
         """The workers of a DataLoader divide a lazy dataset's rows among themselves."""
         worker, workers = stream_worker() if self._traits.is_lazy and not self._settings.is_nested else (0, 1)
+        if self._traits.is_lazy:
+            # In a persistent worker, another process may have set it.
+            self._node = self._first_epoch.at_epoch(int(self._epoch), keeps_eager=True)
         own = self._then(Reshape(partial(strided, worker, workers))) if workers > 1 else self
         for rows in own._row_lists():
             yield from rows
@@ -148,7 +151,9 @@ class Reading(Core):
     def set_epoch(self, epoch: int) -> None:
         """A lazy dataset shuffles and draws as in that epoch of a `repeat`, from now on. Trainer calls it."""
         at_least(0, epoch=epoch)
-        self._node = self._first_epoch.at_epoch(int(epoch), keeps_eager=True)
+        if self._traits.is_lazy:
+            self._node = self._first_epoch.at_epoch(int(epoch), keeps_eager=True)
+            self._epoch = set_shared(self._epoch, int(epoch))
 
     def _row_lists(self) -> Iterator[list[Any]]:
         return self._in_windows(None, None, Format.row_lists)

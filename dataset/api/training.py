@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 from oncemap.api.core import Names, at_least, checked_datasets, names_of
 from oncemap.api.elements import TransformingElements
 from oncemap.formats import Format
+from oncemap.frames import unique_caller
 from oncemap.plan.proportions import Proportional, shares_of
 from oncemap.plan.reshape import Reshape, without_seams
 from oncemap.pytorch import rank_and_world_size
@@ -23,12 +24,14 @@ class Training(TransformingElements):
     def mix(cls, datasets: Sequence[Self], weights: Sequence[float] | None = None) -> Self:
         """A lazy dataset with rows of each in these proportions, evenly spread: weights [2, 1] give a a b a a b.
 
-        It ends when the first has given all its rows; mix `ds.repeat()` to go on. A loader shuffles each dataset by
-        itself, and in the next epoch goes on with the rows that it has not used.
+        It ends when the first has given all its rows; mix `ds.repeat()` to go on. The next epoch of a loader or a
+        `repeat` goes on with the rows that are not used yet.
         """
         first, *others = checked_datasets(datasets)
         if weights is not None and len(weights) != len(datasets):
             raise ValueError(f"There are {len(datasets)} datasets, but {len(weights)} weights.")
+        if len({id(each._traits.format.transform) for each in datasets}) > 1:
+            raise ValueError("The datasets have differing transforms. Give each its own with lazy().map(...) instead.")
         shares = shares_of([1] * len(datasets) if weights is None else weights)
         return first.lazy()._combined(Proportional(shares), *others)
 
@@ -89,7 +92,7 @@ class Training(TransformingElements):
         drop_remainder: bool = False,
         collate_fn: Callable[[list[Any]], Any] | None = None,
         format: str | None = None,
-        pad: bool | Mapping[str, float] = False,
+        pad: bool | Mapping[str, float | None] = False,
         pad_to_multiple_of: int | None = None,
         group_by_length: str | None = None,
         shuffle_blocks: int = 128,
@@ -112,7 +115,7 @@ class Training(TransformingElements):
             collate_fn: Makes a batch from the list of its rows, in the loop's thread.
             format: As in `with_format`; by default the dataset's. Elements are stacked into arrays.
             pad: Pads lists of numbers on the right to the batch's longest: with 0, or by a dict with other values
-                for some columns.
+                for some columns. None there leaves a column as it is.
             pad_to_multiple_of: Rounds the padded length up. It implies `pad`.
             group_by_length: A column of lists, text or lengths. Rows of similar length then share a batch.
             shuffle_blocks: The most blocks that a shuffle draws on at a time, all ranks together.
@@ -137,6 +140,7 @@ class Training(TransformingElements):
                 shard.shard_count,
                 drop_remainder or shard.drop_remainder,
             )
+        is_of_all_ranks = rank is None and world_size is None
         rank, world_size = _place_in_world(rank, world_size)
         seed = self._next_seed() or 0 if seed is None else seed
         own_size, multiple = (
@@ -157,10 +161,14 @@ class Training(TransformingElements):
             chosen = replace(chosen, type=Format.canonical(format))
         batcher = Batcher(chosen, self._traits.holds_elements, batch_size is None, padding, collate_fn)
         ordering = Ordering(bool(shuffle), int(seed), int(shuffle_blocks), group_by_length)
-        feed = feed_of(self._node, Shuffling(int(seed), int(shuffle_blocks)) if shuffle else None)
+        feed = feed_of(self._first_epoch, Shuffling(int(seed), int(shuffle_blocks)) if shuffle else None)
         if sampler is not None and sampler.num_records != feed.length(0):
             raise ValueError(f"The sampler has {sampler.num_records:,} records, but the dataset {feed.length(0)}.")
-        return Loader(Schedule(feed, int(own_size), rank, world_size, drop_remainder), batcher, ordering, num_epochs)
+        schedule = Schedule(feed, int(own_size), rank, world_size, drop_remainder)
+        name = unique_caller() if is_of_all_ranks and world_size > 1 else None
+        loader = Loader(schedule, batcher, ordering, num_epochs, name)
+        loader.set_epoch(int(self._epoch))
+        return loader
 
 
 def _place_in_world(rank: int | None, world_size: int | None) -> tuple[int, int]:

@@ -16,7 +16,7 @@ from oncemap.elements import ELEMENT
 from oncemap.formats import Format, sliced
 from oncemap.rows import Columns
 from oncemap.values.buffers import as_array
-from oncemap.values.convert import list_lengths, to_values
+from oncemap.values.convert import conform, list_lengths, to_values
 from oncemap.values.packing import is_tensor
 from oncemap.values.padding import matrix_of
 from oncemap.values.types import TENSOR, is_list, is_number, mark_of
@@ -68,7 +68,11 @@ class Batcher:
         return self.collate(batch) if self.collate else batch
 
     def _padded(self, chosen: Format, columns: Columns, count: int) -> Any:
-        ragged = {name: column for name, column in columns.items() if _holds_numbers(column.type)}
+        ragged = {
+            name: column
+            for name, column in columns.items()
+            if self._fill(name) is not None and _holds_numbers(column.type)
+        }
         batch = chosen.batch({name: column for name, column in columns.items() if name not in ragged})
         for name, column in ragged.items():
             matrix, is_formatted = self._stacked_column(name, column), chosen.columns is None or name in chosen.columns
@@ -80,13 +84,18 @@ class Batcher:
         batch = nests.for_leaves(batch, partial(_finished, chosen)) if chosen.type else batch
         return batch.get(ELEMENT, batch)
 
+    def _fill(self, name: str) -> Any:
+        return self.padding.values.get(name, 0) if self.padding else None
+
     def _stacked_column(self, name: str, column: pa.ChunkedArray) -> Any:
-        array, fill = as_array(column), self.padding.values.get(name, 0) if self.padding else None
-        if self.padding and is_list(array.type) and is_number(array.type.value_type):
+        array, fill = as_array(column), self._fill(name)
+        if is_list(array.type) and array.type.value_type == pa.null() and not len(array.flatten()):
+            array = conform(array, pa.list_(pa.int64()))  # NumPy would take empty lists for floats.
+        if self.padding and fill is not None and is_list(array.type) and is_number(array.type.value_type):
             lengths, items = list_lengths(array), dense_values(array.flatten())
             if items is not None:
                 return matrix_of(items, lengths, self.padding.width(int(lengths.max())), fill)
-        elif not self.padding and not array.null_count and (dense := dense_values(array)) is not None:
+        elif fill is None and not array.null_count and (dense := dense_values(array)) is not None:
             return dense.copy()
         return nests.across_leaves(to_values(array), partial(self._stacked_leaves, name, fill))
 
@@ -97,7 +106,7 @@ class Batcher:
         # NumPy would cut the zeros off the end of bytes, and tokenizers want lists.
         if isinstance(first, str | bytes | dict) or any(leaf is None for leaf in leaves):
             return list(leaves)
-        if self.padding and (dimensions := max(map(np.ndim, leaves))):
+        if self.padding and fill is not None and (dimensions := max(map(np.ndim, leaves))):
             shape = [self.padding.width(max(map(len, leaves))), *[None] * (dimensions - 1)]
             return nests.pad_and_stack(leaves, shape, fill)
         where = "" if name == ELEMENT else f" in {name!r}"
@@ -108,7 +117,7 @@ def _holds_numbers(kind: pa.DataType) -> bool:
     """In lists or arrays."""
     if not is_list(kind):
         return mark_of(kind).startswith(TENSOR)
-    return is_number(kind.value_type) or kind.value_type == pa.bool_() or _holds_numbers(kind.value_type)
+    return is_number(kind.value_type) or kind.value_type in (pa.bool_(), pa.null()) or _holds_numbers(kind.value_type)
 
 
 def _finished(chosen: Format, leaf: Any) -> Any:

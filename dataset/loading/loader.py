@@ -13,7 +13,8 @@ from oncemap.loading.batches import Batcher
 from oncemap.loading.feed import Feed, Request
 from oncemap.loading.lengths import LengthGroups
 from oncemap.loading.schedule import Place, Portion, Schedule
-from oncemap.loading.state import VERSION, Data, Ordering, State, check_order, parse_state
+from oncemap.loading.state import VERSION, Data, Ordering, State, Witness, check_order, parse_state
+from oncemap.pytorch import first_ranks_value
 from oncemap.rows import read_columns
 from oncemap.settings import allows_pickle
 from oncemap.values.packing import pickles_allowed
@@ -45,12 +46,16 @@ class _Appetite:
 
 
 class Loader:
-    """One rank's batches. Each iteration begins at the first epoch, or once at a state that was loaded."""
+    """One rank's batches. Each iteration begins at the first epoch, or at a loaded state until one has ended."""
 
-    def __init__(self, schedule: Schedule, batcher: Batcher, ordering: Ordering, num_epochs: int | None) -> None:
+    def __init__(
+        self, schedule: Schedule, batcher: Batcher, ordering: Ordering, num_epochs: int | None, name: str | None
+    ) -> None:
+        """By `name`, the other ranks of `torch.distributed` know theirs."""
         self._schedule, self._feed, self._batcher = schedule, schedule.feed, batcher
         self._ordering, self._num_epochs = ordering, num_epochs
-        self._first_epoch, self._place, self._is_resuming = 0, Place(0, 0), False
+        self._first_epoch, self._place, self._unchecked_name = 0, Place(0, 0), name
+        self._loaded: Place | None = None
         self._group_rows = schedule.global_size
         self._data: Data | None = None
 
@@ -63,9 +68,8 @@ class Loader:
         """For a loop over epochs of your own: the next iteration begins at this one, or at a state loaded for it."""
         if not isinstance(epoch, int) or epoch < 0:
             raise ValueError(f"epoch must be a whole number from 0, got {epoch!r}.")
-        self._first_epoch = epoch
-        if not (self._is_resuming and self._place.epoch == epoch):
-            self._place, self._is_resuming = Place(epoch, 0), False
+        if self._loaded is None or self._loaded.epoch != epoch:
+            self._first_epoch, self._place, self._loaded = epoch, Place(epoch, 0), None
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loop is, as JSON values. It is the same on all ranks, and counts only batches that were taken."""
@@ -73,13 +77,17 @@ class Loader:
         state = State(VERSION, *self._place, self._first_epoch, self._group_rows, self._ordering, witness)
         return dict(msgspec.to_builtins(state))
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Goes on from a state, with any world size and batch size. Raises ValueError if it is of other data."""
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
+        """Goes on from a state, with any world size and batch size. Raises ValueError if it is of other data.
+
+        Args:
+            strict: False accepts other values, as long as the blocks have the same numbers of rows.
+        """
         state = parse_state(state_dict)
         check_order(state.order, self._ordering)
-        self._data_of(state.epoch).check(state.data)
+        self._data_of(state.epoch).check(state.data, strict)
         self._first_epoch, self._group_rows = state.first_epoch, state.group_rows
-        self._place, self._is_resuming = Place(state.epoch, state.position), True
+        self._place = self._loaded = Place(state.epoch, state.position)
 
     def _data_of(self, epoch: int) -> Data:
         if self._data is None or not self._data.is_that_of(self._feed, epoch):
@@ -95,24 +103,46 @@ class Loader:
             return steps * epochs
         return sum(self._schedule.steps_in(epoch) or 0 for epoch in range(first, first + epochs))
 
+    def __reduce__(self) -> Any:
+        raise TypeError("A loader cannot be pickled. Send the dataset and the state, and make the loader there.")
+
     def __bool__(self) -> bool:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        if not self._is_resuming:
-            self._place, self._is_resuming = Place(self._first_epoch, 0), True
         try:
-            # A state that is loaded within the loop takes effect at the next batch.
-            while self._is_resuming:
-                self._is_resuming = False
-                with closing(self._steps(self._place)) as steps:
+            while True:
+                self._place = start = self._loaded or Place(self._first_epoch, 0)
+                if name := self._unchecked_name:
+                    self._check_other_ranks(name)
+                    self._unchecked_name = None
+                with closing(self._steps(start)) as steps:
                     for batch, self._place in steps:
                         yield batch
-                        if self._is_resuming:
+                        # A state that is loaded within the loop takes effect at the next batch.
+                        if self._loaded is not None and self._loaded is not start:
                             break
+                    else:
+                        self._loaded = None
+                        return
         except Exception as error:
             hide_own_frames(error)
             raise
+
+    def _check_other_ranks(self, name: str) -> None:
+        own = self._ordering, self._data_of(self.epoch).witness()
+        ordering, witness = msgspec.json.decode(
+            first_ranks_value(name, msgspec.json.encode(own)), type=tuple[Ordering, Witness]
+        )
+        try:
+            check_order(ordering, self._ordering)
+            self._data_of(self.epoch).check(witness, strict=True)
+        except ValueError:
+            raise ValueError(
+                f"Another rank's loader has {'other data' if ordering == self._ordering else 'another seed or order'}, "
+                "so rows would be lost and repeated. All ranks need the same seeds, for the loader and for each "
+                "shuffle, split and random step before it. If each has its own part already, pass world_size=1."
+            ) from None
 
     def _steps(self, start: Place) -> Generator[tuple[Any, Place], None, None]:
         stop_epoch = None if self._num_epochs is None else self._first_epoch + self._num_epochs

@@ -18,6 +18,8 @@ _BLOCKS_AHEAD = 4  # without a shuffle
 
 
 class Order(Protocol):
+    is_random: bool
+
     @property
     def num_lanes(self) -> int:
         """A power of two."""
@@ -44,7 +46,7 @@ def order_of(offsets: Sequence[int], shuffling: Shuffling | None, epoch: int) ->
 
 
 class _AsStored:
-    num_lanes = 1
+    is_random, num_lanes = False, 1
 
     def __init__(self, offsets: Indices) -> None:
         self._offsets = offsets
@@ -66,6 +68,8 @@ class _Shuffled:
     Otherwise its windows are its blocks, and the strands begin at places that are evenly spread over the dataset, so
     that a sorted one is mixed too.
     """
+
+    is_random = True
 
     def __init__(self, offsets: Indices, shuffling: Shuffling, epoch: int) -> None:
         sizes, self._num_rows = np.diff(offsets), int(offsets[-1])

@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from oncemap.frames import warn
 from oncemap.loading.feed import Feed, Request
 from oncemap.loading.permuting import hashed, salt_of
 from oncemap.refs import Indices
 
 _MAX_POSITIONS = 1 << 18  # of all ranks, that are looked at together
+_MIN_MIXED_LANES = 16
 
 
 class Place(NamedTuple):
@@ -48,8 +50,11 @@ class Schedule:
         size = self.global_size
         for epoch in count(start.epoch) if stop_epoch is None else range(start.epoch, stop_epoch):
             position, end = start.position * (epoch == start.epoch), self.feed.length(epoch)
-            if stop_epoch is None and self.steps_in(epoch) == 0:
-                raise ValueError(f"An epoch has {end} rows, which give no global batch of {size}, so none ever comes.")
+            if self.steps_in(epoch) == 0 and (end or stop_epoch is None):
+                problem = f"An epoch has {end} rows, which give no global batch of {size}"
+                if stop_epoch is None:
+                    raise ValueError(f"{problem}, so none ever comes.")
+                warn(f"{problem}.")
             if end is not None and self.drop_remainder:
                 end -= (end - position) % size
             while end is None or position < end:
@@ -80,11 +85,15 @@ class Schedule:
 
 def lanes_of(feed: Feed, request: Request) -> tuple[Indices, int]:
     """And how many there are. A source that has fewer than another spreads each of its own over several."""
-    num_lanes = max(source.order.num_lanes for source in feed.sources(request.epoch))
+    orders = [source.order for source in feed.sources(request.epoch)]
+    num_lanes = max(order.num_lanes for order in orders)
+    if len(orders) > 1 and orders[0].is_random:
+        # In the mix's own pattern, a rank with small batches might always get the same dataset.
+        num_lanes = max(num_lanes, _MIN_MIXED_LANES)
     lanes = np.zeros_like(request.positions)
     for source, positions, slots in feed.locate(request) if num_lanes > 1 else ():
         width = num_lanes // source.order.num_lanes
         lanes[slots] = source.order.lanes(positions) * width
         if width > 1:
-            lanes[slots] += (hashed(positions, salt_of(source.number)) % width).view(np.int64)
+            lanes[slots] += (hashed(request.positions[slots], salt_of(request.epoch)) % width).view(np.int64)
     return lanes, num_lanes

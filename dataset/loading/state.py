@@ -14,6 +14,8 @@ from oncemap.loading.cached import Source
 from oncemap.loading.feed import Feed
 from oncemap.refs import digest_column
 from oncemap.values.buffers import as_array
+from oncemap.values.convert import conform
+from oncemap.values.types import STORED_FILE, is_media
 
 VERSION = 1
 _MAX_DIGESTED_BYTES = 64 << 20
@@ -73,7 +75,7 @@ class Data:
     def __init__(self, feed: Feed, epoch: int) -> None:
         self._sources = [each.source for each in feed.sources(epoch)]
         self._contents = [source.content for source in self._sources]
-        self._layout = key_of(feed.arrangement(), list(map(_layout_of, self._contents)))
+        self._layout = key_of(feed.arrangement(), [content.offsets for content in self._contents])
         self._witness: Witness | None = None
 
     def is_that_of(self, feed: Feed, epoch: int) -> bool:
@@ -85,11 +87,13 @@ class Data:
             self._witness = Witness(self._layout, self._identity(), self._values(is_sampled), is_sampled)
         return self._witness
 
-    def check(self, saved: Witness) -> None:
+    def check(self, saved: Witness, strict: bool) -> None:
         if saved.layout != self._layout:
-            problem = "its columns, its number of rows, its files or its weights were not those of this dataset"
+            problem = "its number of rows, its blocks or its weights were not those of this dataset"
+        elif not strict:
+            return
         elif saved.identity != self._identity() and saved.values != self._values(saved.is_sampled):
-            problem = "its rows had other values or another order"
+            problem = "its rows had other columns, other values or another order (strict=False accepts that)"
         else:
             self._witness = msgspec.structs.replace(saved, identity=self._identity())
             return
@@ -99,11 +103,11 @@ class Data:
         return key_of([content.identity for content in self._contents])
 
     def _values(self, is_sampled: bool) -> str:
-        return key_of([_digests(source, is_sampled) for source in self._sources])
+        return key_of([(_outline(source.content), _digests(source, is_sampled)) for source in self._sources])
 
 
-def _layout_of(content: BlockList) -> object:
-    return sorted(content.schema.names), content.offsets, [file.size for file in content.files]
+def _outline(content: BlockList) -> object:
+    return sorted(content.schema.names), [file.size for file in content.files]
 
 
 def _digests(source: Source, is_sampled: bool) -> Sequence[str]:
@@ -113,4 +117,9 @@ def _digests(source: Source, is_sampled: bool) -> Sequence[str]:
     )
     rows = np.arange(start, stop, (stop - start) // _SAMPLED_ROWS + 1 if is_sampled else 1)
     columns = source.take(sorted(content.schema.names), rows)
-    return [digest_column(pa.chunked_array([as_array(column)])) for column in columns.values()]
+    return [digest_column(pa.chunked_array([_without_paths(as_array(column))])) for column in columns.values()]
+
+
+def _without_paths(array: pa.Array) -> pa.Array:
+    """Images and audio stay the same in another folder."""
+    return conform(array, STORED_FILE).flatten()[0] if is_media(array.type) else array

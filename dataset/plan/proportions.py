@@ -2,8 +2,8 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import count
 
 import numpy as np
@@ -44,6 +44,14 @@ def _scaled(numbers: Indices, numerator: int, denominator: int) -> Indices:
     return scaled
 
 
+def _given_by(position: int, shares: Sequence[int]) -> Iterator[int]:
+    """How many rows each dataset has given before a position."""
+    for number, share in enumerate(shares):
+        others = position * (sum(shares[number:]) - share) // sum(shares[number:])
+        yield position - others
+        position = others
+
+
 def mixed_length(lengths: Sequence[int | None], shares: Sequence[int]) -> int | None:
     """It ends where one dataset has given its share of rows. None is an endless one."""
     ends = [length * sum(shares) // share for length, share in zip(lengths, shares, strict=True) if length is not None]
@@ -51,12 +59,10 @@ def mixed_length(lengths: Sequence[int | None], shares: Sequence[int]) -> int | 
         return None
 
     def overdraws(total: int) -> bool:
-        for number, (length, share) in enumerate(zip(lengths, shares, strict=True)):
-            others = total * (sum(shares[number:]) - share) // sum(shares[number:])
-            if length is not None and total - others > length:
-                return True
-            total = others
-        return False
+        return any(
+            length is not None and given > length
+            for given, length in zip(_given_by(total, shares), lengths, strict=True)
+        )
 
     return bisect_right(range(min(ends) + 1), False, key=overdraws) - 1
 
@@ -64,13 +70,34 @@ def mixed_length(lengths: Sequence[int | None], shares: Sequence[int]) -> int | 
 @dataclass(frozen=True)
 class Proportional(Op):
     shares: Sequence[int]
+    epoch: int = 0
+
+    def for_epoch(self, epoch: int, parents: Sequence[Node]) -> Op:
+        return self if self.is_endless(parents) else replace(self, epoch=epoch)
 
     def is_endless(self, parents: Sequence[Node]) -> bool:
         return all(parent.is_endless for parent in parents)
 
     def stream(self, parents: Sequence[Node], in_pieces: bool) -> Stream:
-        cursors, given = list(map(Cursor, parents)), [0] * len(parents)
+        cursors = list(map(Cursor, parents))
         yield concatenate([cursor.ahead.with_blocks([]) for cursor in cursors])
+        yield from self._later_epoch(cursors, parents) if self.epoch else self._first_epoch(cursors)
+
+    def _later_epoch(self, cursors: Sequence[Cursor], parents: Sequence[Node]) -> Stream:
+        """Each dataset goes on where it was."""
+        lengths = [None if parent.is_endless else parent.content.num_rows for parent in parents]
+        length = mixed_length(lengths, self.shares) or 0
+        positions = range(self.epoch * length, (self.epoch + 1) * length)
+        for cursor, given, rows in zip(cursors, _given_by(positions.start, self.shares), lengths, strict=True):
+            cursor.take(given % rows if rows else given)
+        for start in positions[::_BLOCK_ROWS]:
+            yield interleaved(
+                cursors, turns(np.arange(start, min(start + _BLOCK_ROWS, positions.stop)), self.shares)[0]
+            )
+
+    def _first_epoch(self, cursors: Sequence[Cursor]) -> Stream:
+        """The datasets' lengths show only as they end."""
+        given = [0] * len(cursors)
         for start in count(0, _BLOCK_ROWS):
             draws = turns(np.arange(start, start + _BLOCK_ROWS), self.shares)[0]
             wanted = np.bincount(draws, minlength=len(cursors)).tolist()

@@ -54,6 +54,9 @@ def test_padding():
     assert next(iter(ragged().loader(1, pad_to_multiple_of=4)))["input_ids"] == [[1, 0, 0, 0]]
     small = Dataset.from_arrow(pa.table({"u": pa.array([[1], [2, 3]], pa.list_(pa.uint16())), "boxes": [[], [[1, 2]]]}))
     assert list(small.loader(2, pad={"u": -1})) == [{"u": [[1, -1], [2, 3]], "boxes": [[[0, 0]], [[1, 2]]]}]
+    assert next(iter(ragged().loader(1, pad={"labels": None}, pad_to_multiple_of=2)))["labels"] == [[1]]
+    emptied = Dataset.range(1).lazy().random_map(lambda n, rng: {"ids": []}, seed=0)
+    assert next(iter(emptied.loader(1, pad=True)))["ids"].dtype == np.int64
     with pytest.raises(ValueError, match="no column 'label'"):
         list(ragged().loader(2, pad={"label": 0}))
 

@@ -173,6 +173,17 @@ def test_a_mix_keeps_its_weights_goes_through_each_source_and_resumes(executor):
         Dataset.mix([numbered(*[9] * 8), small], [1, 1]).loader(8, **options).load_state_dict(whole.state_dict())
 
 
+def test_steps_after_a_mix_see_the_larger_dataset_in_full_over_the_epochs():
+    mixed = Dataset.mix([numbered(20, 20), Dataset.from_dict({"n": range(-7, 0)})], [2, 1])
+    expected = flat(global_batches([mixed.loader(4, num_epochs=3)]))
+    assert set(expected) == set(range(-7, 40)) and list(mixed.repeat(3)["n"]) == expected
+    assert flat(global_batches([mixed.map(lambda batch: batch, batched=True).loader(4, num_epochs=3)])) == expected
+    even = Dataset.mix([numbered(40), Dataset.from_dict({"n": [-1] * 40})])
+    assert 10 < flat(global_batches([even.loader(1, shuffle=True, rank=0, world_size=2)])).count(-1) < 30
+    with pytest.raises(ValueError, match="differing transforms"):
+        Dataset.mix([numbered(3).with_transform(dict), numbered(3)])
+
+
 def test_a_rank_that_never_draws_on_a_source_goes_on():
     ds = Dataset.mix([numbered(3).repeat().map(lambda row: row), numbered(3).repeat().map(lambda row: {"n": -1})])
     assert set(flat(global_batches([ds.loader(1, rank=1, world_size=2)], 300))) == {-1}

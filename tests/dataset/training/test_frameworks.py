@@ -27,6 +27,14 @@ def test_two_processes_of_torch_distributed_see_each_row_once_an_epoch(tmp_path)
             for batch in ds.loader(4, shuffle=True, num_epochs=2, format="torch"):
                 dist.all_gather_object(both := [None, None], batch["n"].tolist())
                 steps.append(both[0] + both[1])
+            refusals = []
+            for own, seed in ((ds.shuffle(rank), 0), (ds, rank)):
+                try:
+                    next(iter(own.loader(4, shuffle=True, seed=seed)))
+                except ValueError as error:
+                    refusals.append(str(error).split(",")[0].split("has ")[1])
+            dist.all_gather_object(both, refusals)
+            assert sorted(sum(both, [])) == ["another seed or order", "other data"]
             if rank == 0:
                 print(json.dumps(steps), flush=True)
         torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")
@@ -51,8 +59,11 @@ def test_eager_and_lazy_datasets_in_a_dataloader(start, tmp_path):
 def test_a_stream_is_shuffled_anew_after_set_epoch():
     stream = numbered(30).lazy().shuffle(0, buffer_size=10)
     first, both = list(stream), list(stream.repeat(2))
-    stream.set_epoch(1)
-    assert first + list(stream) == both
+    batches = torch.utils.data.DataLoader(stream, None, num_workers=1, persistent_workers=True)
+    for epoch in (0, 1):
+        stream.set_epoch(epoch)
+        assert list(batches) == list(stream) == both[30 * epoch :][:30]
+    assert flat(stream.loader(4, collate_fn=list)) == both[30:] != first
 
 
 def test_reading_all_over_a_large_dataset_keeps_no_decoded_blocks(tmp_path, monkeypatch):

@@ -16,6 +16,8 @@ from loaders import flat, global_batches, numbered, ranks
 from oncemap import Dataset, IndexSampler, ShardOptions
 from support import in_files, write_parquet
 
+pytestmark = pytest.mark.filterwarnings("ignore:An epoch has")
+
 SIZES = st.lists(st.integers(1, 9), min_size=1, max_size=24)
 ORDERS = st.fixed_dictionaries(
     {
@@ -130,6 +132,7 @@ def test_states_in_a_loop_over_epochs_and_within_a_loop():
     loader.set_epoch(1)
     global_batches([loader], 2)
     (resumed,), seen = ranks(ds, 4, 1, loader.state_dict(), shuffle=True), []
+    assert next(iter(resumed))["n"] == whole[7]
     for epoch in range(resumed.epoch, 3):
         resumed.set_epoch(epoch)
         seen += global_batches([resumed])
@@ -161,14 +164,15 @@ def test_a_state_fits_a_copy_of_the_data_and_no_other(tmp_path):
     copy.load_state_dict(state)
     assert head + global_batches([copy]) == global_batches([first])
     for other, message in [
-        (loader("edited", 6), "other data: its rows had other values"),
-        (loader("a", change=lambda ds: ds.map(lambda row: {"n": -row["n"]})), "other data: its rows had other values"),
-        (loader("a", change=lambda ds: ds.skip(1)), "other data: its columns, its number of rows"),
+        (loader("edited", 6), "other data: its rows had other"),
+        (loader("a", change=lambda ds: ds.map(lambda row: {"n": -row["n"]})), "other data: its rows had other"),
+        (loader("a", change=lambda ds: ds.skip(1)), "other data: its number of rows"),
         (loader("a", seed=4), "saved with seed=0, but this loader has seed=4"),
         (loader("a", shuffle=False), "shuffle=True"),
     ]:
         with pytest.raises(ValueError, match=message):
             other.load_state_dict(state)
+    loader("edited").load_state_dict(state, strict=False)
     for broken, message in [
         ({}, "missing"),
         (state | {"version": 2}, "later release"),
@@ -178,12 +182,27 @@ def test_a_state_fits_a_copy_of_the_data_and_no_other(tmp_path):
             first.load_state_dict(broken)
 
 
+def test_a_state_fits_a_copied_folder_of_images(tmp_path):
+    from PIL import Image
+
+    (tmp_path / "a").mkdir()
+    for shade in range(3):
+        Image.new("L", (2, 2), shade).save(tmp_path / f"a/{shade}.png")
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    first, copy = (oncemap.load_dataset("imagefolder", data_dir=tmp_path / at, split="train").loader(2) for at in "ab")
+    next(iter(first))
+    copy.load_state_dict(first.state_dict())
+    assert [image.getpixel((0, 0)) for batch in copy for image in batch["image"]] == [2]
+
+
 def test_endless_and_empty_loaders():
     endless = numbered(5).loader(2, num_epochs=None)
     assert global_batches([endless], 5) == [[0, 1], [2, 3], [4], [0, 1], [2, 3]]
     with pytest.raises(TypeError, match="endless"):
         len(endless)
     assert list(numbered(5).take(0).loader(2, shuffle=True)) == []
+    with pytest.warns(match="no global batch of 8"):
+        assert list(numbered(5).loader(8, drop_remainder=True)) == []
     with pytest.raises(ValueError, match="none ever comes"):
         next(iter(numbered(5).loader(8, num_epochs=None, drop_remainder=True)))
 
