@@ -1,5 +1,6 @@
 """The one hash function, and how keys are made with it."""
 
+import os
 from typing import IO, Any
 
 import msgspec
@@ -8,6 +9,7 @@ from blake3 import blake3
 _DIGEST_BYTES = 20
 DIGEST_LENGTH = 2 * _DIGEST_BYTES
 _THREADED_FROM_BYTES = 4 << 20
+_THREADS = min(os.cpu_count() or 1, 4)
 _READ_BYTES = 8 << 20
 
 
@@ -29,7 +31,8 @@ class Hasher:
 
 def digest_bytes(data: Any) -> str:
     view = memoryview(data).cast("B")
-    threads = blake3.AUTO if len(view) >= _THREADED_FROM_BYTES else 1
+    # With a number, it makes a pool of its own. The shared one hangs in a forked process, such as a DataLoader's.
+    threads = _THREADS if len(view) >= _THREADED_FROM_BYTES else 1
     return blake3(view, max_threads=threads).hexdigest(_DIGEST_BYTES)
 
 

@@ -1,18 +1,26 @@
-"""Picks an executor for a job, and for `auto` changes to Ray once that pays."""
+"""Picks an executor for a job, and for `auto` changes to more processes once that pays."""
 
+import os
+import sys
 import time
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from oncemap.cluster import connection
 from oncemap.cluster.inline import InlineExecutor
+from oncemap.cluster.machine import usable_cpus
 from oncemap.cluster.work import Executor, Job, Placement, Report, Task
 
-# Ray takes about this much CPU time to start, so it has to save more than that.
-_START_SECONDS = 4.0
+if TYPE_CHECKING:
+    from oncemap.cluster.helper_pool import HelperPool
+
+# What each has to save to be worth starting. Helpers start on cores that are idle.
+_HELPER_SECONDS, _IDLE_HELPER_SECONDS, _RAY_SECONDS = 0.4, 0.03, 4.0
+_LONG_SECONDS = 60.0  # of all cores. Ray's start hardly shows in such a job, and it guards the machine's memory.
 # An estimate from the first few rows is mostly warm-up.
-_MIN_OBSERVED_SECONDS = 0.5
+_MIN_OBSERVED_SECONDS = 0.05
+_MIN_OBSERVED_SECONDS_FOR_RAY = 0.4
 
 
 def starts_on_ray(placement: Placement) -> bool:
@@ -37,39 +45,82 @@ def _on_ray(job: Job, placement: Placement) -> Executor:
 
 
 class _GrowingExecutor:
-    """Works inline, and moves to an embedded Ray that it starts meanwhile if enough work is left."""
+    """Works inline, and moves to helper processes or to an embedded Ray, which it starts meanwhile, once that pays."""
+
+    _earlier_seconds = 0.0  # A program of many short steps gains from helpers too.
 
     def __init__(self, job: Job, placement: Placement) -> None:
         self._job, self._placement = job, placement
         self._current: Executor = InlineExecutor(job)
-        self._began = time.monotonic()
-        self._is_starting = False
+        self._helpers: HelperPool | None = None
+        self._is_starting_ray = self._has_inline_task = False
+        self._seconds = self._cpu_seconds = 0.0
 
     @property
     def name(self) -> str:
         return self._current.name
 
     def capacity(self, seconds_left: float) -> int:
-        # An inline task is over by the time that anyone asks, so there is nothing to hand over.
-        if self.name == "inline" and time.monotonic() - self._began > _MIN_OBSERVED_SECONDS:
-            from oncemap.cluster.embedded import usable_cpus
-
-            workers = min(usable_cpus(), self._placement.max_tasks or usable_cpus())
-            saving = seconds_left * (1 - 1 / workers)
-            self._is_starting |= saving > _START_SECONDS
-            # Connecting holds this thread up for about a second.
-            if self._is_starting and connection.start_embedded().is_ready() and saving > 1:
-                self._current = _on_ray(self._job, self._placement)
+        if (
+            self.name == "inline"
+            and not self._has_inline_task
+            and seconds_left
+            and self._seconds > _IDLE_HELPER_SECONDS
+        ):
+            self._current = self._better(seconds_left) or self._current
         return self._current.capacity(seconds_left)
+
+    def _better(self, seconds_left: float) -> Executor | None:
+        workers = min(_own_cpus(), self._placement.max_tasks or sys.maxsize)
+        # A function with threads of its own may have the cores busy already.
+        spare = 1 - max(self._cpu_seconds / self._seconds, 1) / workers
+        is_long = seconds_left / workers > _LONG_SECONDS and not self._placement.is_streamed
+        if self._is_starting_ray or (self._helpers is None and (is_long or self._placement.is_pooled)):
+            saving = seconds_left * (1 - 1 / workers)
+            self._is_starting_ray |= saving > _RAY_SECONDS and self._seconds > _MIN_OBSERVED_SECONDS_FOR_RAY
+            # Connecting holds this thread up for about a second.
+            is_ready = self._is_starting_ray and connection.start_embedded().is_ready() and saving > 1
+            return _on_ray(self._job, self._placement) if is_ready else None
+        if seconds_left * spare < _IDLE_HELPER_SECONDS or spare < 0.2:
+            return None
+        from oncemap.cluster.helper_pool import HelperPool, has_idle_helpers
+
+        is_warm = has_idle_helpers()
+        is_worth = (seconds_left + _GrowingExecutor._earlier_seconds) * spare > _HELPER_SECONDS
+        if self._helpers is None and (is_warm or (is_worth and self._seconds > _MIN_OBSERVED_SECONDS)):
+            self._helpers = HelperPool(self._job, workers)
+        is_ready = self._helpers is not None and self._helpers.is_ready(seconds_left, _IDLE_HELPER_SECONDS * is_warm)
+        return self._helpers if is_ready else None
 
     def arrange(self, queue: deque[Any]) -> None:
         self._current.arrange(queue)
 
     def submit(self, task: Task) -> Any:
-        return self._current.submit(task)
+        self._has_inline_task = self.name == "inline"
+        # Short tasks let the others take over as soon as they are up.
+        is_waiting = self._has_inline_task and self._helpers is not None
+        return self._current.submit(task._replace(seconds=_MIN_OBSERVED_SECONDS) if is_waiting else task)
 
     def next_done(self, handles: Sequence[Any], timeout: float) -> tuple[Any, Report] | None:
-        return self._current.next_done(handles, timeout)
+        began, cpu_began = time.perf_counter(), time.process_time()
+        done = self._current.next_done(handles, timeout)
+        if self._has_inline_task:
+            self._seconds += time.perf_counter() - began
+            self._cpu_seconds += time.process_time() - cpu_began
+            self._has_inline_task = False
+        return done
 
     def close(self, handles: Sequence[Any]) -> None:
+        _GrowingExecutor._earlier_seconds += self._seconds * (self._seconds > _MIN_OBSERVED_SECONDS)
         self._current.close(handles)
+        if self._helpers is not None and self._helpers is not self._current:
+            self._helpers.close(())
+
+
+def _own_cpus() -> int:
+    """The ranks that torchrun starts on a host share it, and a DataLoader's workers have a core each."""
+    processes = sys.modules.get("multiprocessing")
+    if processes is not None and processes.current_process().daemon:
+        return 1
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return max(1, usable_cpus() // max(int(ranks) if ranks.isdigit() else 1, 1))

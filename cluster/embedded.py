@@ -12,6 +12,7 @@ import tempfile
 from contextlib import suppress
 
 from oncemap.cluster.failure import WorkerError
+from oncemap.cluster.machine import usable_cpus, worker_variables
 
 _START_SECONDS = 120
 # A socket's path may have about 104 bytes, of which Ray takes 64.
@@ -23,18 +24,6 @@ QUIET_VARIABLES = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AUTH_MODE": "token",
 }
-# Workers free and allocate a block's worth of memory over and over. Fresh pages from the system cost a third of a
-# cheap map's time, and these keep the old ones.
-_ALLOCATOR_VARIABLES = {
-    "ARROW_DEFAULT_MEMORY_POOL": "system",
-    "MALLOC_ARENA_MAX": "2",  # Otherwise each thread that downloads begins with fresh pages.
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
-}
-
-
-def usable_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class EmbeddedRay:
@@ -50,11 +39,9 @@ class EmbeddedRay:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._reply, reply_end = os.pipe()
         script = os.path.join(os.path.dirname(__file__), "head.py")
-        # Ray's workers need oncemap and the libraries from wherever this process found them.
-        import_path = os.pathsep.join(entry for entry in sys.path[1:] if entry)
         self._head = subprocess.Popen(
             [sys.executable, "-P", script, self._folder, *map(str, (usable_cpus(), self._owner, reply_end))],
-            env={**_ALLOCATOR_VARIABLES, **os.environ, **self.variables, "PYTHONPATH": import_path},
+            env=worker_variables() | self.variables,
             stdin=subprocess.PIPE,
             stdout=self._log,
             stderr=self._log,

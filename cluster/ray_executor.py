@@ -15,7 +15,7 @@ from oncemap.cluster.failure import Failure, WorkerError
 from oncemap.cluster.locality import Locality, preferring
 from oncemap.cluster.nodes import Nodes
 from oncemap.cluster.surroundings import Surroundings, surroundings_for
-from oncemap.cluster.task import run_task
+from oncemap.cluster.task import run_in_worker
 from oncemap.cluster.work import Job, Placement, Report, Task, Worker
 
 _GRACE_SECONDS = 2.0
@@ -37,10 +37,7 @@ def run_on_worker(job_id: bytes, surroundings: Surroundings, shipment: Any, task
             _started[job_id] = worker or pickle.loads(shipment).start()
         return _started[job_id]
 
-    if "TOKENIZERS_PARALLELISM" not in surroundings.variables:
-        # As Ray does for OpenMP: where every core has a task, a tokenizer's threads only get in each other's way.
-        os.environ["TOKENIZERS_PARALLELISM"] = "false" if task.fills_cluster else "true"
-    return run_task(get_worker, task._replace(turn=task.turn._replace(is_disposable=True)), has_spare_cores=False)
+    return run_in_worker(get_worker, task, surroundings)
 
 
 @cache

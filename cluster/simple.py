@@ -22,6 +22,9 @@ class SimpleJob:
     waits_on_network: bool
     check_worker: Callable[[], None] | None = None
 
+    def warm_up(self) -> None:
+        import pyarrow.compute  # noqa: F401
+
     def start(self) -> "SimpleJob":
         if self.check_worker is not None:
             self.check_worker()

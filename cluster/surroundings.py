@@ -1,4 +1,4 @@
-"""Gives a Ray worker what it would have inherited, had the driver started it just now."""
+"""Gives a worker what it would have inherited, had the driver started it just now."""
 
 import os
 import sys

@@ -9,6 +9,7 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 from oncemap.cluster.failure import Failure
+from oncemap.cluster.surroundings import Surroundings
 from oncemap.cluster.work import Item, Report, Task, Worker
 
 if TYPE_CHECKING:
@@ -16,6 +17,14 @@ if TYPE_CHECKING:
 
 _NETWORK_THREADS = 16
 _MAX_BYTES_AHEAD = 128 << 20
+
+
+def run_in_worker(get_worker: Callable[[], Worker], task: Task, surroundings: Surroundings) -> Report:
+    """In a process that has one core, and is not the user's."""
+    if "TOKENIZERS_PARALLELISM" not in surroundings.variables:
+        # As Ray does for OpenMP: where every core has a task, a tokenizer's threads only get in each other's way.
+        os.environ["TOKENIZERS_PARALLELISM"] = "false" if task.fills_cluster else "true"
+    return run_task(get_worker, task._replace(turn=task.turn._replace(is_disposable=True)), has_spare_cores=False)
 
 
 def run_task(get_worker: Callable[[], Worker], task: Task, has_spare_cores: bool) -> Report:

@@ -79,6 +79,9 @@ class Job(Protocol):
     @property
     def waits_on_network(self) -> bool: ...
 
+    def warm_up(self) -> None:
+        """Imports what its items will need, in a process that has time to spare."""
+
     def start(self) -> Worker: ...
 
 

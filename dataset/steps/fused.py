@@ -80,6 +80,10 @@ class _FusedJob:
     def waits_on_network(self) -> bool:
         return self.jobs[0].waits_on_network
 
+    def warm_up(self) -> None:
+        for job in self.jobs:
+            job.warm_up()
+
     def start(self) -> "_FusedWorker":
         return _FusedWorker(self.jobs)
 

@@ -65,6 +65,9 @@ class StepJob:
     spares: Spares | None = None
     name: str = field(default_factory=lambda: os.urandom(8).hex())
 
+    def warm_up(self) -> None:
+        self.function.load()
+
     def start(self) -> "StepWorker":
         return StepWorker(self)
 

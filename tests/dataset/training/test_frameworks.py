@@ -56,6 +56,12 @@ def test_eager_and_lazy_datasets_in_a_dataloader(start, tmp_path):
     assert [int(row["n"]) for row in lazy] == [int(row["n"]) for row in stream]
 
 
+def test_forked_workers_verify_large_objects():
+    ds = numbered(2).map(lambda row: {"blob": bytes([row["n"]]) * 5_000_000})
+    batches = torch.utils.data.DataLoader(ds, 2, num_workers=1, multiprocessing_context="fork", timeout=30)
+    assert [list(map(len, batch["blob"])) for batch in batches] == [[5_000_000] * 2]
+
+
 def test_a_stream_is_shuffled_anew_after_set_epoch():
     stream = numbered(30).lazy().shuffle(0, buffer_size=10)
     first, both = list(stream), list(stream.repeat(2))

@@ -1,0 +1,45 @@
+"""A helper process: it does the tasks of one job at a time, and ends with the program that started it."""
+
+import os
+import pickle
+import sys
+import threading
+import time
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+from oncemap.cluster.task import run_in_worker
+
+IDLE_SECONDS = 30.0  # It ends after so long without a job.
+
+
+def serve(descriptor: int, driver: int) -> None:
+    threading.Thread(target=_end_with, args=[driver], daemon=True).start()
+    connection = Connection(descriptor)
+    with suppress(EOFError, OSError, KeyboardInterrupt):
+        while connection.poll(IDLE_SECONDS):
+            _serve_job(connection)
+    os._exit(0)
+
+
+def _serve_job(connection: Connection) -> None:
+    surroundings = connection.recv()
+    surroundings.adopt()
+    try:
+        job = pickle.loads(connection.recv_bytes())
+        job.warm_up()
+        worker = job.start()
+    except Exception:
+        # The driver goes on by itself, and reports the error if it meets it too.
+        os._exit(1)
+    connection.send(None)
+    while (task := connection.recv()) is not None:
+        report = run_in_worker(lambda: worker, task, surroundings)
+        sys.stdout.flush()
+        connection.send(report)
+
+
+def _end_with(driver: int) -> None:
+    while os.getppid() == driver:
+        time.sleep(0.5)
+    os._exit(0)

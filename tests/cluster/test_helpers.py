@@ -1,0 +1,68 @@
+"""`auto` without a cluster, on jobs that are too short for Ray."""
+
+import os
+import time
+
+import psutil
+import pytest
+
+from support import run_script
+
+pytestmark = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="One core has nothing to gain from helpers.")
+
+# Slow in the driver alone, so that the job moves over however long a helper takes to start.
+PREAMBLE = """
+import os, signal, sys, time, warnings, oncemap
+warnings.simplefilter("ignore")
+driver, ds = os.getpid(), oncemap.Dataset.from_dict({"n": range(3000)})
+def where(row):
+    time.sleep(0.02 * (os.getpid() == driver))
+    return {"process": os.getpid()}
+"""
+
+
+def test_steps_streams_errors_and_deaths(tmp_path):
+    script = """
+first = ds.map(lambda row: where(row) | {"m": -row["n"]})
+print(first.stats()[-1].executor, first["m"] == [-n for n in range(3000)], first[-1]["process"] != driver)
+
+os.environ["LATE"] = "set"
+lazy = ds.lazy().map(lambda row: where(row) | {"late": os.environ["LATE"], "m": row["n"]})
+rows = [row for batch in lazy.loader(4, collate_fn=list) for row in batch]
+print([row["m"] for row in rows] == list(range(3000)), rows[-1]["late"], rows[-1]["process"] != driver)
+
+class Own(Exception): pass
+def failing(row):
+    if row["n"] == 2990:
+        raise Own
+    return where(row)
+try:
+    ds.map(failing)
+except Own as error:
+    print(error.__notes__[0].splitlines()[0])
+
+def deadly(row):
+    if row["n"] == 2999 and os.getpid() != driver and not os.path.exists("died"):
+        os.mkdir("died")
+        os.kill(os.getpid(), signal.SIGKILL)
+    return where(row)
+print(len(ds.map(deadly, version="1")), os.path.exists("died"), "ray" in sys.modules)
+"""
+    done = run_script(PREAMBLE + script, tmp_path, ONCEMAP_EXECUTOR="auto", ONCEMAP_PROGRESS="0")
+    expected = ["processes True True", "True set True", "map(failing) failed on row 2,990.", "3000 True False"]
+    assert done.stdout.splitlines() == expected and not done.stderr
+
+
+@pytest.mark.parametrize("ending", ["sys.exit()", "os.kill(driver, signal.SIGKILL)"])
+def test_helpers_end_with_the_program(ending, tmp_path):
+    script = f"""
+rows = iter(ds.lazy().map(lambda row: where(row) | {{"m": row["n"]}}).loader(4, num_epochs=None))
+print(next(batch["process"][0] for batch in rows if batch["process"][0] != driver), flush=True)
+{ending}
+"""
+    done = run_script(PREAMBLE + script, tmp_path, check=False, ONCEMAP_EXECUTOR="auto")
+    deadline = time.monotonic() + 10
+    while psutil.pid_exists(int(done.stdout)) and psutil.Process(int(done.stdout)).status() != "zombie":
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    assert not done.stderr
