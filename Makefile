@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 FOLDERS := $(shell find cache cluster dataset deploy -type d ! -name __pycache__)
 TOKENIZER := distilbert/distilbert-base-uncased
 
-.PHONY: demo test lint bench bench-memory bench-methods clean
+.PHONY: demo test lint docs bench bench-memory bench-methods clean
 
 demo: $(VENV)/package
 	$(BIN)/python examples/demo.py
@@ -17,6 +17,10 @@ lint: $(VENV)/lint $(VENV)/package
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p oncemap
+	$(BIN)/lint-imports --no-cache
+
+docs: $(VENV)/package
+	$(BIN)/python tools/api_reference.py
 
 bench: $(VENV)/bench $(VENV)/package
 	$(BIN)/python -c "import transformers; transformers.AutoTokenizer.from_pretrained('$(TOKENIZER)')"
