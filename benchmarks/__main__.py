@@ -2,75 +2,80 @@
 
 import argparse
 import json
+import os
 import re
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from importlib import import_module
 from pathlib import Path
-from typing import NamedTuple
+
+import psutil
 
 from benchmarks.bucket import served
 from benchmarks.case import Case
 from benchmarks.data import Inputs
+from benchmarks.memory import private_bytes
+from benchmarks.results import Measured, Result, kind_of, save
 
-MODULES = ["benchmarks.maps", "benchmarks.fingerprints", "benchmarks.chains", "benchmarks.files", "benchmarks.training"]
+MODULES = [
+    f"benchmarks.{name}" for name in ("maps", "fingerprints", "chains", "files", "training", "matrix", "commands")
+]
 # Rounds after the first are spent only on contenders that could still be the best peer.
-CONTENDING = 2
+CONTENDING = 1.5
+SAMPLING_SECONDS = 0.2
 
 
-class Result(NamedTuple):
-    seconds: float
-    process_seconds: float
-    disk_bytes: int
-    digest: str
-
-
-def run_once(module: str, case: Case, contender: str, files: list[str], folder: Path) -> Result:
+def run_once(module: str, case: Case, contender: str, files: list[str], folder: Path) -> tuple[Result, str]:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         for given in [files[case.earlier]] if case.earlier else []:
             run_child(module, case, contender, given, scratch)
         return run_child(module, case, contender, files, scratch)
 
 
-def run_child(module: str, case: Case, contender: str, files: list[str], scratch: str) -> Result:
+def run_child(module: str, case: Case, contender: str, files: list[str], scratch: str) -> tuple[Result, str]:
+    """And the digest of its rows."""
     command = [sys.executable, "-m", "benchmarks.child", module, case.name, contender, scratch]
-    began = time.perf_counter()
-    done = subprocess.run(command, input=json.dumps(files), capture_output=True, text=True)
-    elapsed = time.perf_counter() - began
-    if done.returncode or "REPORT" not in done.stdout:
-        sys.exit(f"{contender} failed on {case.name}:\n{done.stderr[-4000:]}")
-    report = json.loads(done.stdout.rpartition("REPORT")[2].splitlines()[0])
+    models = os.environ.get("HF_HOME") or os.path.expanduser("~/.cache/huggingface")
+    variables = os.environ | {"XDG_CACHE_HOME": scratch, "HF_HOME": models}
+    began, samples, given = time.time(), [], json.dumps(files)
+    with subprocess.Popen(command, env=variables, text=True, stdin=-1, stdout=-1, stderr=-1) as child:
+        while child.returncode is None:
+            try:
+                out, err = child.communicate(given, SAMPLING_SECONDS)
+            except subprocess.TimeoutExpired:
+                given = None
+                with suppress(psutil.Error):
+                    process = psutil.Process(child.pid)
+                    samples.append((time.time(), sum(map(private_bytes, [process, *process.children(recursive=True)]))))
+    elapsed = time.time() - began
+    if child.returncode or "REPORT" not in out:
+        sys.exit(f"{contender} failed on {case.name}:\n{err[-4000:]}")
+    report = json.loads(out.rpartition("REPORT")[2].splitlines()[0])
+    peak = max([report["own_bytes"], *(size for at, size in samples if at < report["ended"])])
     disk_bytes = sum(path.stat().st_size for path in Path(scratch).rglob("*") if path.is_file())
-    return Result(report["seconds"], elapsed - report["check_seconds"], disk_bytes, report["digest"])
+    result = Result(report["seconds"], elapsed - report["check_seconds"], peak, disk_bytes, report["requests"])
+    return result, report["digest"]
 
 
-def measure(module: str, case: Case, files: list[str], options: argparse.Namespace) -> dict[str, Result]:
+def measure(module: str, case: Case, files: list[str], options: argparse.Namespace) -> Measured:
     runs: dict[str, list[Result]] = {name: [] for name in case.contenders if re.search(options.only, name)}
+    measured, digests = Measured(case.name, case.goal, case.judged_by_process, {}), {}
     for _ in range(options.rounds):
-        peers = [judged(case, found[0]) for name, found in runs.items() if found and is_peer(name)]
+        best = measured.best("peer")
         for name, found in runs.items():
-            if not found or not is_peer(name) or judged(case, found[0]) < CONTENDING * min(peers):
-                found.append(run_once(module, case, name, files, options.folder))
-    digests = {name: {result.digest for result in found} for name, found in runs.items() if "floor" not in name}
-    if len(set().union(*digests.values())) > 1:
+            if best and kind_of(name) == "peer" and measured.seconds(name) > CONTENDING * measured.seconds(best):
+                continue
+            result, digest = run_once(module, case, name, files, options.folder)
+            found.append(result)
+            measured.results[name] = Result(*map(statistics.median_low, zip(*found, strict=True)))
+            digests |= {} if kind_of(name) == "floor" else {digest: name}
+    if len(digests) > 1:
         sys.exit(f"The results of {case.name} differ: {digests}")
-    return {name: Result(*map(statistics.median_low, zip(*found, strict=True))) for name, found in runs.items()}
-
-
-def is_ours(contender: str) -> bool:
-    return contender.startswith("oncemap")
-
-
-def is_peer(contender: str) -> bool:
-    return not contender.startswith(("oncemap", "floor"))
-
-
-def judged(case: Case, result: Result) -> float:
-    return result.process_seconds if case.judged_by_process else result.seconds
+    return measured
 
 
 def main() -> None:
@@ -84,20 +89,21 @@ def main() -> None:
     options = parser.parse_args()
     options.folder = options.folder.resolve()
     inputs = Inputs(options.folder, options.text, options.scale)
-    print("| Case | Contender | Seconds | Whole process | MB on disk | Best peer / this | Goal |")
-    print("|---|---|--:|--:|--:|--:|--:|")
+    print("| Case | Contender | Seconds | Whole process | Peak MB | MB on disk | Requests | Best peer / this |")
+    print("|---|---|--:|--:|--:|--:|--:|--:|")
     for module in MODULES:
         for case in import_module(module).CASES:
             if not re.search(options.cases, case.name):
                 continue
             files = sorted(map(str, inputs.folder_of(case.input).iterdir()))
             with served(files, options.folder) if case.in_bucket else nullcontext(files) as given:
-                results = measure(module, case, given, options)
-            best = min((judged(case, result) for name, result in results.items() if is_peer(name)), default=0)
-            for name, result in results.items():
-                verdict = f"{best / judged(case, result):.1f}x | {case.goal:g}x" if is_ours(name) and best else " | "
-                figures = f"{result.seconds:.3g} | {result.process_seconds:.2f} | {result.disk_bytes / 1e6:.1f}"
-                print(f"| {case.name} | {name} | {figures} | {verdict} |", flush=True)
+                measured = measure(module, case, given, options)
+            save(options.folder, measured)
+            for name, result in measured.results.items():
+                ratio = measured.ratio(name) if kind_of(name) == "oncemap" else None
+                sizes = f"{result.peak_bytes / 1e6:.0f} | {result.disk_bytes / 1e6:.1f} | {result.requests}"
+                figures = f"{result.seconds:.3g} | {result.process_seconds:.2f} | {sizes}"
+                print(f"| {case.name} | {name} | {figures} | {f'{ratio:.1f}x' if ratio else ''} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """MinIO on this machine, behind a proxy that makes it as far away as a real bucket."""
 
+import json
 import os
 import shutil
 import socket
@@ -34,6 +35,12 @@ def _start(stack: ExitStack, command: list[object], ready_url: str, **variables:
             return
         time.sleep(0.1)
     sys.exit(f"{command[0]} did not start.")
+
+
+def count_requests() -> int:
+    """Since the last call."""
+    with urlopen(f"{os.environ['AWS_ENDPOINT_URL']}/_proxy?delay={DELAY_SECONDS}") as response:
+        return len(json.load(response))
 
 
 @contextmanager

@@ -12,6 +12,7 @@ import pyarrow as pa
 class Place(NamedTuple):
     files: list[str]  # the input
     scratch: Path  # empty, or as the case's earlier run left it
+    cache: str  # oncemap's
 
 
 # It is timed, and returns a function that is not, which gives a digest of the result.
@@ -30,6 +31,7 @@ class Case:
     earlier: slice | None = None
     judged_by_process: bool = False
     in_bucket: bool = False  # The input is in MinIO, behind a proxy that adds 30 ms to each request.
+    shares_cache: bool = False  # So is oncemap's cache.
 
 
 def digest_of(table: pa.Table, columns: Iterable[str], ordered_by: str | None = "id") -> str:

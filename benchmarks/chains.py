@@ -99,11 +99,7 @@ def grain_elements(processes: int, place: Place) -> Run:
 
     def run() -> Callable[[], str]:
         batches = grain.MapDataset.range(ELEMENTS).seed(0).map(double).random_map(jitter).batch(64)
-        batches = batches.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
-        if processes:
-            import_module("absl.flags").FLAGS.mark_as_parsed()
-            batches = batches.mp_prefetch(grain.MultiprocessingOptions(processes, per_worker_buffer_size=64))
-        return consume(batches)
+        return consume(engines.grain_iterator(batches, processes))
 
     return run
 

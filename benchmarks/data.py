@@ -4,6 +4,7 @@ import json
 import random
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -66,6 +67,39 @@ class Inputs:
 
     def _make_reviews(self, folder: Path) -> None:
         self._write(folder, self._tables(4, 24_000, 3900), 2000)
+
+    def _make_ten_times(self, folder: Path) -> None:
+        self._write(folder, self._tables(80, 16_000_000, 200), 50_000)
+
+    def _make_many_files(self, folder: Path) -> None:
+        self._write(folder, self._tables(2000, 400_000, 200), 50_000)
+
+    def _make_wide(self, folder: Path) -> None:
+        def widened(table: pa.Table) -> pa.Table:
+            numbers = np.random.default_rng(table["id"][0].as_py()).random((97, len(table)), np.float32)
+            return pa.table(table.to_pydict() | {f"x{at}": column for at, column in enumerate(numbers)})
+
+        self._write(folder, map(widened, self._tables(8, 400_000, 200)), 25_000)
+
+    def _make_nested(self, folder: Path) -> None:
+        def spans(text: str) -> list[dict[str, object]]:
+            return [{"tag": word, "start": at, "stop": at + len(word)} for at, word in enumerate(text.split()[:8])]
+
+        tables = self._tables(8, 200_000, 60)
+        self._write(
+            folder,
+            (each.append_column("spans", [list(map(spans, each["text"].to_pylist()))]) for each in tables),
+            25_000,
+        )
+
+    def _make_skewed(self, folder: Path) -> None:
+        """One file has most of the rows, in one row group, and another a few that are very long."""
+        tables = [*self._tables(1, 600_000, 200), *self._tables(1, 2000, 50_000), *self._tables(20, 100_000, 200)]
+        starts = accumulate(map(len, tables), initial=0)
+        renumbered = (
+            each.set_column(0, "id", [np.arange(len(each)) + at]) for each, at in zip(tables, starts, strict=False)
+        )
+        self._write(folder, renumbered, 1_000_000)
 
     def _make_tokens(self, folder: Path) -> None:
         def with_tokens(table: pa.Table) -> pa.Table:

@@ -3,13 +3,12 @@
 import os
 from collections.abc import Callable
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 from benchmarks import engines
 from benchmarks.case import Case, Contender, Place, Run, digest_of
 from benchmarks.engines import CPUS
-from benchmarks.maps import count_words, count_words_in_batch, daft_count_words, daft_count_words_in_batch
+from benchmarks.maps import count_words_in_batch, daft_count_words, daft_count_words_in_batch
 
 CHECKED = ("words", "label")
 
@@ -20,29 +19,18 @@ def _as_glob(place: Place) -> Place:
     return place._replace(files=[f"{folder}/*{os.path.splitext(name)[1]}"])
 
 
-def oncemap(kind: str, executor: str, batched: bool, place: Place) -> Run:
-    load = engines.oncemap_loader(_as_glob(place), executor, partial(_import_clients, place.files[0]), kind)
-    _import_clients(place.files[0])
+def oncemap(kind: str, executor: str, place: Place) -> Run:
+    load = engines.oncemap_loader(_as_glob(place), executor, kind=kind)
 
     def run() -> Callable[[], str]:
-        result = load().map(count_words_in_batch if batched else count_words, batched=batched)
+        result = load().map(count_words_in_batch, batched=True)
         return lambda: digest_of(result.to_arrow(), CHECKED)
 
     return run
 
 
-def _import_clients(url: str) -> None:
-    """The peers' clients are compiled in, or imported with them."""
-    import_module("pyarrow.csv")
-    if "://" in url:
-        import_module("s3fs")
-
-
 def datasets(kind: str, num_proc: int | None, place: Place) -> Run:
     load = engines.datasets_loader(_as_glob(place), num_proc, kind)
-    _import_clients(place.files[0])
-    # Its offline mode would also refuse the bucket on this machine.
-    vars(import_module("datasets.config")).update(HF_HUB_OFFLINE=False, HF_UPDATE_DOWNLOAD_COUNTS=False)
 
     def run() -> Callable[[], str]:
         result = load().map(count_words_in_batch, batched=True, num_proc=num_proc)
@@ -52,7 +40,7 @@ def datasets(kind: str, num_proc: int | None, place: Place) -> Run:
 
 
 def ray_data(kind: str, place: Place) -> Run:
-    data = engines.started_ray_data(partial(_import_clients, place.files[0]))
+    data = engines.started_ray_data()
 
     def run() -> Callable[[], str]:
         source = getattr(data, f"read_{kind}")(os.path.dirname(place.files[0]))
@@ -64,10 +52,9 @@ def ray_data(kind: str, place: Place) -> Run:
 
 def with_daft(kind: str, transform: Any, use_process: bool, place: Place) -> Run:
     daft = engines.started_daft()
-    s3 = daft.io.S3Config(endpoint_url=os.environ.get("AWS_ENDPOINT_URL"), region_name="us-east-1", max_connections=64)
 
     def run() -> Callable[[], str]:
-        source = getattr(daft, f"read_{kind}")(_as_glob(place).files[0], io_config=daft.io.IOConfig(s3=s3))
+        source = getattr(daft, f"read_{kind}")(_as_glob(place).files[0])
         read = engines.written(transform(daft, source, use_process), place)
         return lambda: digest_of(read(), CHECKED)
 
@@ -75,11 +62,9 @@ def with_daft(kind: str, transform: Any, use_process: bool, place: Place) -> Run
 
 
 def contenders(kind: str) -> dict[str, Contender]:
-    """The peers map in batches, which is their quickest way."""
     return {
-        "oncemap: Ray, batches": partial(oncemap, kind, "ray", True),
-        "oncemap: Ray, rows": partial(oncemap, kind, "ray", False),
-        "oncemap: default, rows": partial(oncemap, kind, "auto", False),
+        "oncemap: Ray": partial(oncemap, kind, "ray"),
+        "oncemap: default": partial(oncemap, kind, "auto"),
         "datasets: 1 process": partial(datasets, kind, None),
         f"datasets: {CPUS} processes": partial(datasets, kind, CPUS),
         "Ray Data": partial(ray_data, kind),

@@ -1,4 +1,4 @@
-"""Each method beside its namesake in `datasets`, on a dataset that is loaded already. Run as a module.
+"""Each method beside its namesake in `datasets` or Grain, on a dataset that is loaded already. Run as a module.
 
 Both run in this process, with default settings and an empty cache for each call. Their results must agree.
 `datasets` decodes Parquet when it loads, and oncemap when it first reads, so both are read once beforehand. The
@@ -8,6 +8,7 @@ first line of the table times that.
 import argparse
 import gc
 import itertools
+import json
 import tempfile
 import time
 from collections.abc import Callable
@@ -16,12 +17,16 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+import grain
 import numpy as np
 
 import oncemap
 from benchmarks.data import Inputs
+from benchmarks.results import Measured, Result, save
 
 ROWS_READ = 2000
+SIZES = {"small": ("small", 1000), "large": ("two_million", 50_000)}  # the input of rows, and the number of elements
+Run = Callable[[], tuple[float, Any]]
 
 
 def spread(ds: Any) -> list[int]:
@@ -70,6 +75,82 @@ METHODS: dict[str, Callable[[Any, Any, Path], Any]] = {
 }
 
 
+def from_grain(method: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda ds: method(ds).to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
+
+
+def first_fit(ds: Any) -> Any:
+    return grain.experimental.FirstFitPackIterDataset(
+        ds, length_struct={"ids": 128}, num_packing_bins=256, shuffle_bins=False
+    )
+
+
+class Twice(grain.experimental.FlatMapTransform):
+    max_fan_out = 2
+
+    def flat_map(self, element: Any) -> Any:
+        return [element, element]
+
+
+# For oncemap and for Grain. Each result is read to its end.
+ELEMENT_METHODS: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
+    "map_with_index": (
+        lambda ds: ds.map_with_index(lambda at, x: at),
+        from_grain(lambda ds: ds.map_with_index(lambda at, x: at)),
+    ),
+    "random_map": (
+        lambda ds: ds.random_map(lambda x, rng: rng.random(), seed=1),
+        from_grain(lambda ds: ds.random_map(lambda x, rng: rng.random(), seed=1)),
+    ),
+    "flat_map": (
+        lambda ds: ds.flat_map(Twice()),
+        from_grain(lambda ds: grain.experimental.FlatMapMapDataset(ds, Twice())),
+    ),
+    "zip": (lambda ds: ds.zip(ds), from_grain(lambda ds: grain.experimental.ZipMapDataset([ds, ds]))),
+    "mix": (lambda ds: ds.mix([ds, ds], [1, 1]), from_grain(lambda ds: grain.MapDataset.mix([ds, ds], [1, 1]))),
+    "padded_batch": (
+        lambda ds: ds.padded_batch(50, {"ids": [64]}),
+        from_grain(lambda ds: ds.map(lambda x: {"ids": np.pad(x["ids"], (0, 64 - len(x["ids"])))}).batch(50)),
+    ),
+    "pack, first fit": (
+        lambda ds: ds.pack(128, strategy="first_fit"),
+        lambda ds: first_fit(from_grain(lambda ds: ds)(ds)),
+    ),
+    "pack, concatenate": (
+        lambda ds: ds.pack(128),
+        lambda ds: grain.experimental.ConcatThenSplitIterDataset(
+            from_grain(lambda ds: ds)(ds), length_struct={"ids": 128}
+        ),
+    ),
+}
+
+
+def element_methods(size: str, count: int, options: argparse.Namespace) -> None:
+    elements = [{"ids": np.arange(length)} for length in np.random.default_rng(0).integers(1, 64, count)]
+
+    def run(library: Any, method: Callable[[Any], Any]) -> tuple[float, Any]:
+        with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
+            oncemap.configure(cache=scratch)
+            ds, began = library.source(elements), time.perf_counter()
+            result = list(method(ds))
+            return time.perf_counter() - began, (
+                len(result),
+                json.dumps(result[-1], default=np.ndarray.tolist, sort_keys=True),
+            )
+
+    for name, methods in ELEMENT_METHODS.items():
+        if name in (options.methods or [name]):
+            runs = map(partial, [run] * 2, (oncemap.Dataset, grain.MapDataset), methods)
+            compare(name, size, "Grain", *runs, options.folder)
+
+
+def compare(method: str, size: str, peer: str, ours: Run, theirs: Run, folder: Path) -> None:
+    (own_seconds, found), (peer_seconds, expected) = best_of(ours), best_of(theirs)
+    if found != expected:
+        raise SystemExit(f"The results of {method} differ.")
+    report(method, size, peer, own_seconds, peer_seconds, folder)
+
+
 def sample(result: Any) -> Any:
     is_dataset = hasattr(result, "features")
     return (len(result), result[[0, len(result) // 2, len(result) - 1]]) if is_dataset else result
@@ -89,7 +170,7 @@ def timed(library: Any, load: Callable[[], Any], method: Any, folder: Path) -> t
     return seconds, found
 
 
-def best_of(run: Callable[[], tuple[float, Any]]) -> tuple[float, Any]:
+def best_of(run: Run) -> tuple[float, Any]:
     """Up to five runs, for as long as they take under two seconds together."""
     runs = [run()]
     while len(runs) < 5 and sum(seconds for seconds, _ in runs) < 2:
@@ -97,21 +178,23 @@ def best_of(run: Callable[[], tuple[float, Any]]) -> tuple[float, Any]:
     return min(runs, key=lambda each: each[0])
 
 
-def report(method: str, rows: int, ours: float, peer: float) -> None:
-    print(f"| {method} | {rows:,} | {ours * 1e3:.2f} | {peer * 1e3:.2f} | {peer / ours:.1f}x |", flush=True)
+def report(method: str, size: str, peer: str, ours: float, theirs: float, folder: Path) -> None:
+    save(folder, Measured(f"method: {method} @ {size}", 2, False, {"oncemap": Result(ours), peer: Result(theirs)}))
+    print(f"| {method} | {size} | {ours * 1e3:.2f} | {theirs * 1e3:.2f} | {theirs / ours:.1f}x |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("methods", nargs="*")
     parser.add_argument("--text", type=Path)
-    parser.add_argument("--inputs", nargs="+", default=["small", "two_million"])
+    parser.add_argument("--sizes", nargs="+", default=list(SIZES))
     parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"))
     options = parser.parse_args()
     datasets.disable_progress_bars()
     oncemap.configure(progress=False)
-    print("| Method | Rows | oncemap, ms | datasets, ms | datasets / oncemap |\n|---|--:|--:|--:|--:|")
-    for name in options.inputs:
+    print("| Method | Size | oncemap, ms | Peer, ms | Peer / oncemap |\n|---|---|--:|--:|--:|")
+    for size in options.sizes:
+        name, num_elements = SIZES[size]
         files = f"{Inputs(options.folder, options.text, 1.0).folder_of(name)}/*.parquet"
         with tempfile.TemporaryDirectory(dir=options.folder) as kept:
             oncemap.configure(cache=kept)
@@ -122,16 +205,12 @@ def main() -> None:
                 theirs = library.load_dataset("parquet", data_files=files, split="train", cache_dir=kept)
                 theirs.with_format("arrow")[:]
                 seconds.append(time.perf_counter() - began)
-            report("load and read", len(theirs), *seconds)
+            report("load and read", size, "datasets", *seconds, options.folder)
             loaders = {oncemap: lambda: oncemap.Dataset.from_parquet(files), datasets: lambda: theirs}  # noqa: B023
-            for method in options.methods or METHODS:
-                (ours, found), (peer, expected) = (
-                    best_of(partial(timed, library, load, METHODS[method], options.folder))
-                    for library, load in loaders.items()
-                )
-                if found != expected:
-                    raise SystemExit(f"The results of {method} differ.")
-                report(method, len(theirs), ours, peer)
+            for method in (each for each in METHODS if each in (options.methods or [each])):
+                runs = (partial(timed, *each, METHODS[method], options.folder) for each in loaders.items())
+                compare(method, size, "datasets", *runs, options.folder)
+        element_methods(size, num_elements, options)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from operator import call
 from typing import Any, Literal, TypeVar
 
 import msgspec
@@ -14,6 +15,7 @@ import pyarrow as pa
 from oncemap.cache.digest import DIGEST_LENGTH, digest_bytes, key_of
 from oncemap.cache.leases import Lease
 from oncemap.cache.local_tier import DEFAULT_LIMIT_BYTES, LocalTier, local_tier, user_cache_folder
+from oncemap.cache.processes import Process, this_process
 from oncemap.cache.storage import LocalStorage, StorageError, locate, public_url
 from oncemap.cache.storage.local import stamp_of
 from oncemap.cache.storage.requests import at_once
@@ -54,6 +56,7 @@ class Cache:
         self.root = f"{self.place}/v{FORMAT_VERSION}"
         self.tier_bytes, self._beneath = tier_bytes, beneath if beneath and beneath.root != self.root else None
         self._id: bytes | None = None
+        self._prepared_by: Process | None = None
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Cache) and (other.root, other._beneath) == (self.root, self._beneath)
@@ -73,6 +76,10 @@ class Cache:
     def is_remote(self) -> bool:
         return self.storage.is_remote or (self._beneath is not None and self._beneath.is_remote)
 
+    def together(self, *actions: Callable[[], object]) -> None:
+        """Independent requests. With a bucket they then take one round trip."""
+        at_once(call, actions) if self.is_remote else list(map(call, actions))
+
     def prepare(self) -> None:
         """Fails now, before any work, if results could not be stored."""
         try:
@@ -87,13 +94,14 @@ class Cache:
                 f"The cache at {public_url(self.place)} is not writable: {error}\n"
                 "Point ONCEMAP_CACHE or oncemap.configure(cache=...) at a place that is."
             ) from None
+        self._prepared_by = this_process()
         if self._beneath is not None and not self._beneath.storage.exists(f"{self._beneath.root}/FORMAT"):
             warnings.warn(f"There is no team cache at {public_url(self._beneath.place)}.", stacklevel=1)
 
     def check_shared(self) -> None:
         """For workers: fails unless this is the very cache that the driver prepared."""
         name, expected = ("ID", self._id) if self._id else ("FORMAT", RECORD_MAGIC)
-        if self.storage.read(f"{self.root}/{name}") != expected:
+        if self._prepared_by != this_process() and self.storage.read(f"{self.root}/{name}") != expected:
             raise StorageError(
                 f"A worker cannot see the cache at {public_url(self.place)}. "
                 "On a cluster the cache must be a bucket, or a folder that every node mounts."

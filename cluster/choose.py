@@ -21,6 +21,7 @@ _LONG_SECONDS = 60.0  # of all cores. Ray's start hardly shows in such a job, an
 # An estimate from the first few rows is mostly warm-up.
 _MIN_OBSERVED_SECONDS = 0.05
 _MIN_OBSERVED_SECONDS_FOR_RAY = 0.4
+_GLANCE_SECONDS = 0.1
 
 
 def starts_on_ray(placement: Placement) -> bool:
@@ -97,9 +98,11 @@ class _GrowingExecutor:
 
     def submit(self, task: Task) -> Any:
         self._has_inline_task = self.name == "inline"
-        # Short tasks let the others take over as soon as they are up.
-        is_waiting = self._has_inline_task and self._helpers is not None
-        return self._current.submit(task._replace(seconds=_MIN_OBSERVED_SECONDS) if is_waiting else task)
+        if self._has_inline_task and (self._helpers is not None or not self._seconds):
+            # A short task shows the speed soon, and lets helpers take over as soon as they are up.
+            turn = task.turn._replace(share_after=min(task.turn.share_after, _GLANCE_SECONDS))
+            task = task._replace(turn=turn, seconds=task.seconds if self._job.waits_on_network else _GLANCE_SECONDS)
+        return self._current.submit(task)
 
     def next_done(self, handles: Sequence[Any], timeout: float) -> tuple[Any, Report] | None:
         began, cpu_began = time.perf_counter(), time.process_time()

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from importlib import import_module
 from multiprocessing.connection import Connection
 
 from oncemap.cluster.task import run_in_worker
@@ -23,9 +24,11 @@ def serve(descriptor: int, driver: int) -> None:
 
 
 def _serve_job(connection: Connection) -> None:
-    surroundings = connection.recv()
+    surroundings, libraries = connection.recv()
     surroundings.adopt()
     try:
+        for name in libraries:
+            import_module(name)
         job = pickle.loads(connection.recv_bytes())
         job.warm_up()
         worker = job.start()

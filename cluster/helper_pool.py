@@ -29,6 +29,7 @@ from oncemap.cluster.work import Job, Report, Task
 _GRACE_SECONDS = 1.0
 _WORKER_BYTES = 400 << 20
 _MIN_SECONDS_EACH = 0.2  # of the work that is left
+_SLOW_IMPORTS = ("pyarrow.compute", "pyarrow.csv", "pyarrow.parquet", "s3fs")
 _CODE = "import sys; from oncemap.cluster.helper import serve; serve(*map(int, sys.argv[1:]))"
 
 
@@ -52,10 +53,11 @@ class _Helper:
 
         def send() -> None:
             with suppress(OSError):
-                self.connection.send(surroundings)
+                self.connection.send((surroundings, libraries))
                 self.connection.send_bytes(shipment)
 
         surroundings = surroundings_for((), is_embedded=True)
+        libraries = [name for name in _SLOW_IMPORTS if name in sys.modules]
         # It reads nothing until it has started.
         threading.Thread(target=send, daemon=True).start()
 
@@ -150,6 +152,11 @@ class HelperPool:
 
     def submit(self, task: Task) -> Any:
         self._busy.append(helper := self._free.pop())
+        if self._loading:
+            # It should leave them a part of a lone block.
+            task = task._replace(
+                turn=task.turn._replace(workers=self._size, share_after=min(task.turn.share_after, 0.05))
+            )
         with suppress(OSError):  # If it has died, that shows when its answer is read.
             helper.connection.send(task._replace(fills_cluster=task.fills_cluster and self._size >= self._limit))
         return helper

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from oncemap.cluster import metrics
 from oncemap.cluster.choose import choose_executor
 from oncemap.cluster.failure import Failure
+from oncemap.cluster.task import NETWORK_THREADS
 from oncemap.cluster.work import Item, Job, Placement, Report, Task, Turn
 
 _TASK_SECONDS = 0.25  # long enough to hide the cost of a task, short enough for a lively progress bar
@@ -165,7 +166,9 @@ class Scheduler:
                 self._executor.arrange(self._queue)
             # Near the end tasks shrink, so that the workers finish together.
             share = self._weight_left / (2 * workers - self._is_distant)
-            items = self._take(min(self._task_seconds / pace, share) if pace else 0)
+            items = self._take(
+                min(self._task_seconds / pace, share) if pace else 0, self._first_wave(workers) if pace is None else 1
+            )
             if len(self._queue) < _QUEUED_ITEMS // 2:
                 self._queue.extend(islice(self._coming, _QUEUED_ITEMS // 2))
             if workers > 1 and len(self._queue) < workers:
@@ -179,11 +182,17 @@ class Scheduler:
             task = Task(items, turn, 2 * self._task_seconds, len(self._queue) + len(self._running) + 1 >= workers)
             self._running[self._executor.submit(task)] = task
 
-    def _take(self, weight: float) -> list[Item]:
+    def _first_wave(self, workers: int) -> int:
+        """Items that wait for a network take as long together as one does alone."""
+        return min(NETWORK_THREADS, -(-len(self._queue) // (workers - len(self._running)))) if self._is_distant else 1
+
+    def _take(self, weight: float, at_least: int) -> list[Item]:
         items, queue = [self._queue.popleft()], self._queue
         limit = 1 if self._in_order or self._crashes_of(items[0]) else _MAX_TASK_ITEMS
         weight -= items[0].weight
-        while queue and len(items) < limit and queue[0].weight <= weight and not self._crashes_of(queue[0]):
+        while queue and len(items) < limit and not self._crashes_of(queue[0]):
+            if len(items) >= at_least and queue[0].weight > weight:
+                break
             items.append(queue.popleft())
             weight -= items[-1].weight
         return items

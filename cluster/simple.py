@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from oncemap.cluster.choose import starts_on_ray
 from oncemap.cluster.failure import Failure
 from oncemap.cluster.feeder import Feeder
 from oncemap.cluster.progress import Progress
@@ -23,7 +24,7 @@ class SimpleJob:
     check_worker: Callable[[], None] | None = None
 
     def warm_up(self) -> None:
-        import pyarrow.compute  # noqa: F401
+        pass
 
     def start(self) -> "SimpleJob":
         if self.check_worker is not None:
@@ -41,6 +42,11 @@ class SimpleJob:
 
     def describe(self, error: BaseException) -> Failure:
         return Failure.of(error)
+
+
+def has_threads_to_spare(placement: Placement) -> bool:
+    """Whether work that releases the GIL is best overlapped in this process, as if it waited for a network."""
+    return placement.executor == "auto" and placement.max_tasks is None and not starts_on_ray(placement)
 
 
 class Finished(NamedTuple):

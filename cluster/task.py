@@ -15,7 +15,7 @@ from oncemap.cluster.work import Item, Report, Task, Worker
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
-_NETWORK_THREADS = 16
+NETWORK_THREADS = 16
 _MAX_BYTES_AHEAD = 128 << 20
 
 
@@ -32,7 +32,7 @@ def run_task(get_worker: Callable[[], Worker], task: Task, has_spare_cores: bool
         worker = get_worker()
     except Exception as error:
         return Report([], 0, Failure.of(error))
-    threads = _NETWORK_THREADS if worker.waits_on_network else int(has_spare_cores)
+    threads = NETWORK_THREADS if worker.waits_on_network else int(has_spare_cores)
     results: list[Any] = []
     start, origin = time.perf_counter(), (f"{socket.gethostname()}:{os.getpid()}", time.time())
     # These are no generators, which would turn a function's StopIteration into another error.

@@ -19,7 +19,7 @@ from oncemap.sources.resolve import Files, Resolved, Resolver, format_class, for
 from oncemap.sources.saved import SavedSplit, read_saved
 from oncemap.sources.scan import ScanOp
 from oncemap.sources.splits import Term, parse_split
-from oncemap.values.features import ClassLabel, feature_of, schema_for
+from oncemap.values.features import ClassLabel, Features, feature_of, schema_for
 
 # Nothing is downloaded ahead or ever stale, and no script is run, so these have nothing to decide.
 _NOT_NEEDED = (
@@ -152,7 +152,9 @@ class _Loader:
     def _as_recorded(self, dataset: Dataset, recorded: pa.Schema) -> Dataset:
         """With the labels that a card names, and the order and the labels that our writer noted."""
         labels = {name: ClassLabel(names=names) for name, names in self.resolved.labels.items()}
-        labels |= {field.name: each for field in recorded if isinstance(each := feature_of(field), ClassLabel)}
+        labels |= {
+            name: each for name, each in Features.from_arrow_schema(recorded).items() if isinstance(each, ClassLabel)
+        }
         if not labels and not len(recorded):
             return dataset
         features = dataset.features

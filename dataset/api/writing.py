@@ -49,7 +49,7 @@ class Writing(Exporting):
         """
         encode = partial(encoders.write_parquet, compression=compression, write_page_checksum=True)
         kind = FileKind("write_parquet", "part-{}.parquet", (".parquet", ".parq", ".pq"), encode, (compression,))
-        return self._write(path, kind, **options)
+        return self._write(path, replace(kind, releases_gil=True), **options)
 
     def write_json(
         self, path: PathLike, *, compression: str | None = None, nan_as_null: bool = False, **options: Any

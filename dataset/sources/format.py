@@ -140,6 +140,7 @@ class Format:
     extensions: ClassVar[tuple[str, ...]]
     url_column: ClassVar[str | None] = None  # in which each row has its file's name
     has_one_row_a_file: ClassVar[bool] = False
+    releases_gil: ClassVar[bool] = False  # for most of a scan
     settles_types: ClassVar[bool] = False  # from the values of all files
 
     @property

@@ -11,6 +11,7 @@ from oncemap.sources.format import MalformedFileError, Source
 from oncemap.sources.listing import IncompleteOutputError, Listing
 
 STATE, INFO, SPLITS = "state.json", "dataset_info.json", "dataset_dict.json"
+VERSION = 1
 _FORMATS = (None, "numpy", "torch", "pandas", "polars", "arrow")
 
 
@@ -39,9 +40,12 @@ def read_saved(place: PathLike, options: Mapping[str, Any]) -> SavedSplit | dict
 def _read_json(storage: Storage, url: str) -> Any:
     data = storage.read(url)
     try:
-        return None if data is None else json.loads(data)
+        found = None if data is None else json.loads(data)
     except ValueError as error:
         raise MalformedFileError(f"{public_url(url)} is not JSON: {error}") from None
+    if found and (version := found.get("oncemap", {}).get("version", VERSION)) > VERSION:
+        raise MalformedFileError(f"{public_url(url)} has version {version}, and needs a later release of oncemap.")
+    return found
 
 
 def _splits(storage: Storage, root: str, index: Any) -> dict[str, SavedSplit]:

@@ -16,7 +16,7 @@ from oncemap.cache.pages import Page
 from oncemap.cache.storage import public_url
 from oncemap.cache.store import Cache
 from oncemap.cluster.progress import Progress
-from oncemap.cluster.simple import Later, SimpleJob, run_all, run_in_order
+from oncemap.cluster.simple import Later, SimpleJob, has_threads_to_spare, run_all, run_in_order
 from oncemap.cluster.work import Placement
 from oncemap.combine import concatenate
 from oncemap.plan.node import Made, Node, Op, Stream
@@ -200,17 +200,17 @@ class ScanOp(Op):
     def _job(self) -> SimpleJob:
         cache = self.settings.cache
         is_remote = cache.is_remote or any(source.storage.is_remote for source in self.listing.sources)
-        return SimpleJob(partial(_scan_once, self.format, cache), is_remote, cache.check_shared)
+        in_threads = is_remote or (self.format.releases_gil and has_threads_to_spare(self._placement()))
+        return SimpleJob(partial(_scan_once, self.format, cache), in_threads, cache.check_shared)
 
     def _placement(self) -> Placement:
         return Placement(self.settings.executor, self.settings.address, self.num_proc, label=self._name)
 
     def _scan(self, portions: list[Portion], stats: StepStats, ledger: Ledger) -> tuple[Manifest, StepStats]:
         settings, listing = self.settings, self.listing
-        settings.cache.prepare()
         name = (stats.name, [public_url(pattern) for pattern in listing.patterns])
         history = History(settings.cache, name, Run.of({}, {}, [source.file for source in listing.sources]))
-        history.record()
+        settings.cache.together(settings.cache.prepare, history.record)
         total = sum(portion.weight for portion in portions)
         progress = Progress(stats.name, total, " files" if total == len(portions) else "B", settings.progress)
         results, ledger.scheduler = run_all(self._job(), portions, self._placement(), progress, is_reused=itemgetter(1))

@@ -10,6 +10,7 @@ from oncemap.cache.inputs import Input
 from oncemap.cache.storage import FileVersion, public_url
 from oncemap.cache.store import Cache
 
+TYPE_OF = "the type of "  # begins the name of a part for each column that is read
 _MAX_RUNS = 8
 _MAX_SHOWN = 3
 _MARK_BYTES = 6
@@ -58,7 +59,10 @@ class History:
                 return ""
             differences = min((_differences(run, self._run) for run in alike), key=len)
         more = [f"and {len(differences) - _MAX_SHOWN} more"] * (len(differences) > _MAX_SHOWN)
-        return ", ".join(differences[:_MAX_SHOWN] + more) or "an earlier run did not finish, or its results are gone"
+        return (
+            ", ".join(differences[:_MAX_SHOWN] + more)
+            or "an earlier run skipped rows or did not finish, or its results are gone"
+        )
 
 
 def _differences(old: Run, new: Run) -> list[str]:
@@ -70,8 +74,9 @@ def _differences(old: Run, new: Run) -> list[str]:
             values += [f"{name}: {before.shown} → {part.shown}"] * is_shown
             changes += [f"{name} changed"] * (not is_shown)
     if not values and not changes:
-        changes = [f"{name} is new" for name in new.parts if name not in old.parts]
-        changes += [f"{name} is gone" for name in old.parts if name not in new.parts]
+        later, earlier = ([name for name in run.parts if not name.startswith(TYPE_OF)] for run in (new, old))
+        changes = [f"{name} is new" for name in later if name not in earlier]
+        changes += [f"{name} is gone" for name in earlier if name not in later]
     columns = [f"column {name!r} changed" for name, now in new.columns.items() if old.columns.get(name, now) != now]
     return values + changes + (_file_differences(old, new) or columns)
 

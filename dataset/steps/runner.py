@@ -20,13 +20,15 @@ from oncemap.settings import Settings
 from oncemap.stats import StepStats
 from oncemap.steps.failures import explained
 from oncemap.steps.function import StudiedFunction
-from oncemap.steps.history import History, Run
+from oncemap.steps.history import TYPE_OF, History, Run
 from oncemap.steps.ledger import Ledger
 from oncemap.steps.manifest import Manifest, Results, Unsettled, has_its_pages, made_from, manifest_of
 from oncemap.steps.pieces import Done, Outcome, Piece
 from oncemap.steps.spares import SpareRecord
 from oncemap.steps.step import RunOptions, Step
 from oncemap.steps.worker import StepJob
+
+_MAX_SHOWN_TYPE = 40
 
 
 def placement_of(steps: Sequence[Step], functions: Sequence[StudiedFunction], settings: Settings) -> Placement:
@@ -116,8 +118,13 @@ class _Run:
         shipped, classes = self._function.ship(step.guards_state)
         reason = ""
         if not step.options.keep_in_memory:
-            settings.cache.prepare()
-            reason = self._reason(changed_inputs)
+            history = self._history()
+            settings.cache.together(settings.cache.prepare, history.record)
+            reason = (
+                history.reason(changed_inputs, step.function_name == "<lambda>")
+                if step.options.reuse
+                else "load_from_cache_file=False"
+            )
         record = SpareRecord(settings.cache, step.key) if step.has_use_for_spares and source.has_seams else None
         is_distant = source.is_remote or settings.cache.is_remote
         job = StepJob(step, shipped, settings, is_distant, record.spares if record else None)
@@ -147,17 +154,16 @@ class _Run:
             return replace(self._ledger.counted(stats), reason=reason)
         raise error
 
-    def _reason(self, changed_inputs: Sequence[Input]) -> str:
+    def _history(self) -> History:
         step, source = self._step, self._source
         parameters = {name: Part.of(name, key_of(value), value) for name, value in step.parameters.items()}
         columns = {name: source.column_identity(name) for name in step.columns_read(source)}
+        for column in columns:
+            kind = str(source.kinds[column])
+            parameters[f"{TYPE_OF}{column!r}"] = Part(key_of(kind), kind if len(kind) < _MAX_SHOWN_TYPE else None)
         # Lambdas all have one name, so they are told apart by what they read.
         name = (step.name, sorted(columns) if step.function_name == "<lambda>" else None)
-        history = History(self._settings.cache, name, Run.of(self._function.parts | parameters, columns, source.files))
-        history.record()
-        return (
-            history.reason(changed_inputs, name[1] is not None) if step.options.reuse else "load_from_cache_file=False"
-        )
+        return History(self._settings.cache, name, Run.of(self._function.parts | parameters, columns, source.files))
 
     def _accept(self, piece: Piece, done: Done, outcome: Outcome) -> None:
         self._step.assembly.check(self._source.schema, done.edit)

@@ -15,7 +15,7 @@ from oncemap.cache.storage import locate, public_url
 from oncemap.cache.storage.requests import at_once
 from oncemap.cache.store import Cache
 from oncemap.cluster.progress import Progress
-from oncemap.cluster.simple import SimpleJob, run_all
+from oncemap.cluster.simple import SimpleJob, has_threads_to_spare, run_all
 from oncemap.cluster.work import Placement
 from oncemap.marker import Marker, mark_in, read_marker, write_marker
 from oncemap.settings import PathLike, Settings
@@ -33,6 +33,7 @@ class FileKind:
     encode: Encoder
     options: tuple[Any, ...]  # that change the files
     reading: dict[str, Any] = field(default_factory=dict)  # options for whoever loads them
+    releases_gil: bool = False
 
 
 @dataclass(frozen=True)
@@ -132,10 +133,14 @@ class Output:
                 self._set_marker(replace(self._marker, unfinished=marks))
             settings, is_remote = self._settings, self.storage.is_remote
             receipts = settings.cache if self._options.partition_by else None
+            placement = Placement(settings.executor, settings.address, self._options.num_proc)
+            in_threads = (
+                is_remote or self._content.is_remote or (self._kind.releases_gil and has_threads_to_spare(placement))
+            )
             results, _ = run_all(
-                SimpleJob(partial(_write_shard, self._writer, receipts), is_remote or self._content.is_remote),
+                SimpleJob(partial(_write_shard, self._writer, receipts), in_threads),
                 missing,
-                Placement(settings.executor, settings.address, self._options.num_proc),
+                placement,
                 Progress(self._kind.name, sum(shard.weight for shard in missing), " rows", settings.progress),
             )
             written |= {shard.name: names for shard, names in zip(missing, results, strict=True)}

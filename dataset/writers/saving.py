@@ -12,13 +12,11 @@ from oncemap.cache.storage import Storage, locate, public_url
 from oncemap.formats import Format
 from oncemap.plan.node import Node
 from oncemap.settings import PathLike, Settings
-from oncemap.sources.saved import INFO, SPLITS, STATE, checked_name
+from oncemap.sources.saved import INFO, SPLITS, STATE, VERSION, checked_name
 from oncemap.values.features import ArrayND, Features, List
 from oncemap.values.types import list_like
 from oncemap.writers.encoders import write_arrow
 from oncemap.writers.output import FileKind, Output, WriteOptions
-
-_VERSION = 1
 
 
 def _with_array_types(field: pa.Field, feature: Any) -> pa.Field:
@@ -79,7 +77,7 @@ class Saving(NamedTuple):
             "_format_type": chosen.type,
             "_output_all_columns": chosen.output_all_columns,
             "_split": None,
-            "oncemap": {"version": _VERSION},
+            "oncemap": {"version": VERSION},
         }
 
     def commit(self, output: Output) -> None:
@@ -115,7 +113,7 @@ def save_splits(splits: Mapping[str, Saving], folder: PathLike, options: WriteOp
         saving.prepare(f"{root}/{checked_name(name)}", settings)
     outputs = {name: saving.written(f"{root}/{name}", settings) for name, saving in splits.items()}
     fingerprints = {name: output.request[:16] for name, output in outputs.items()}
-    index = {"splits": list(splits), "oncemap": {"version": _VERSION, "fingerprints": fingerprints}}
+    index = {"splits": list(splits), "oncemap": {"version": VERSION, "fingerprints": fingerprints}}
     # First, so that a reader can tell when only some splits are new.
     _write_json(storage, f"{root}/{SPLITS}", index)
     for name, output in outputs.items():

@@ -1,6 +1,6 @@
 import pytest
 
-from support import run_script, write_jsonl
+from support import in_files, run_script, write_jsonl
 
 SCRIPT = """
 import oncemap, utils
@@ -53,3 +53,13 @@ def test_a_new_file_is_named(tmp_path):
                 write_jsonl(tmp_path / f"{number}.jsonl", [{"n": number, "text": str(number)}])
         output = run_script(SCRIPT, tmp_path).stdout
     assert output.count("recomputed 1 of 20 blocks, 1 of 20 files is new") == 4
+
+
+def test_a_new_file_that_widens_a_type(tmp_path):
+    def doubled(row):
+        return {"m": row["n"] * 2}
+
+    in_files(tmp_path / "in", [{"n": 1}]).map(doubled)
+    assert (
+        "the type of 'n': int64 → double" in in_files(tmp_path / "in", [{"n": 1}], [{"n": 1.5}]).map(doubled).explain()
+    )

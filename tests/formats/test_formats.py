@@ -82,8 +82,7 @@ def test_an_output_loads(stored, name):
     ds = load_dataset(str(stored / "outputs" / name), split="train")
     expected = recipes.reviews().remove_columns(["score"] * (name == "tfrecord"))
     assert exactly(ds.to_list()) == exactly(expected.to_list())
-    if name in ("parquet", "partitioned"):
-        assert ds.features["label"] == recipes.LABELS
+    assert ds.features["label"] == recipes.LABELS
 
 
 @pytest.mark.parametrize("release", WITH_MARKERS)

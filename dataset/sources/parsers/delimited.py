@@ -51,6 +51,7 @@ class Csv(LineParser[Dialect]):
 
     name = "csv"
     extensions = (".csv", ".tsv", ".tab")
+    releases_gil = True
     has_long_records = settles_types = True
 
     def __post_init__(self) -> None:

@@ -17,6 +17,7 @@ from oncemap.sources.streams import extension_of, without_mark
 
 _decoder = msgspec.json.Decoder(dict)
 _FIRST_LINE = re.compile(rb"(?:\xef\xbb\xbf)?\s*([^\r\n]*)")
+_OBJECT_FOLLOWS = re.compile(rb"\s*\{")
 _LINES = Layout(None)
 
 
@@ -28,8 +29,12 @@ class Json(LineParser[None]):
     extensions = (".jsonl", ".json", ".ndjson")
 
     def layout(self, head: bytes, is_whole: bool, source: Source) -> Layout[None] | None:
-        line = _FIRST_LINE.match(head)[1].rstrip()  # type: ignore[index]
-        if self.field is not None or line.startswith(b"[") or line == b"{":
+        first = _FIRST_LINE.match(head)
+        assert first is not None
+        line = first[1].rstrip()
+        # An array that objects follow is a bad first line, and no document.
+        is_array = line.startswith(b"[") and not (line.endswith(b"]") and _OBJECT_FOLLOWS.match(head, first.end()))
+        if self.field is not None or is_array or line == b"{":
             return None
         # In a file that is named for lines, such a line is more likely a cut one.
         goes_on = line.startswith(b"{") and line.endswith((b",", b"[", b"{", b":"))
@@ -77,7 +82,7 @@ def _parse_leniently(line: bytes, number: int) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         raise not_utf8(number, error, line) from None
     except json.JSONDecodeError as error:
-        problem = f"{error.msg} at column {error.colno} of {line[:40].decode(errors='replace')!r}"
+        problem = f"{error.msg.removesuffix(' at')} at column {error.colno} of {line[:40].decode(errors='replace')!r}"
         raise LineError(number, f"not a whole JSON object ({problem}). Each line must hold one.", line) from None
     except (RecursionError, ValueError) as error:
         raise LineError(number, f"a value is too deep or too long ({error}).", line) from None

@@ -18,7 +18,7 @@ from oncemap.sources.format import Portion, RowGroups, Scan, Source
 from oncemap.sources.tables import TableFormat, UnreadableError, joined, readable_as, schema_of
 from oncemap.values.convert import conform_all
 
-_MAX_FOOTERS = 16
+_MAX_FOOTERS = 32
 
 _footers: OrderedDict[str, Any] = OrderedDict()
 
@@ -88,6 +88,7 @@ class ParquetColumn(Ref):
 class Parquet(TableFormat):
     name = "parquet"
     extensions = (".parquet", ".parq", ".pq")
+    releases_gil = True
 
     def codec(self, source: Source) -> None:
         """Spark's .gz.parquet and pandas' .parquet.gzip are compressed inside."""

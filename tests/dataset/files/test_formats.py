@@ -334,3 +334,9 @@ def test_damaged_files_load_or_are_refused_by_name(tmp_path):
                 assert name in str(error), bytes(data)
                 refused += 1
     assert refused > 50
+
+
+def test_an_array_on_the_first_line_is_a_bad_record(tmp_path):
+    with pytest.warns(match="skipped 1"):
+        ds = load_bytes(tmp_path, "json", '[1, 2]\n{"n": 3}\n', on_error="skip")
+    assert ds.to_list() == [{"n": 3}] and ds.errors[0].place.endswith("line 1")
