@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 FOLDERS := $(shell find cache cluster dataset deploy -type d ! -name __pycache__)
 TOKENIZER := distilbert/distilbert-base-uncased
 
-.PHONY: demo test lint docs bench bench-memory bench-methods clean
+.PHONY: demo test lint docs bench bench-report bench-memory bench-methods bench-mixing bench-scale clean
 
 demo: $(VENV)/package
 	$(BIN)/python examples/demo.py
@@ -25,6 +25,16 @@ docs: $(VENV)/package
 bench: $(VENV)/bench $(VENV)/package
 	$(BIN)/python -c "import transformers; transformers.AutoTokenizer.from_pretrained('$(TOKENIZER)')"
 	tools/offline $(BIN)/python -m benchmarks $(ARGS)
+
+bench-report: $(VENV)/bench $(VENV)/package
+	$(BIN)/python -m benchmarks.report --chart docs/speed.svg $(ARGS)
+
+bench-mixing: $(VENV)/package
+	$(BIN)/python -m benchmarks.mixing
+
+bench-scale: $(VENV)/package
+	tools/offline $(BIN)/python -m benchmarks.scale blocks $(ARGS)
+	tools/offline $(BIN)/python -m benchmarks.scale workers
 
 bench-memory: $(VENV)/package
 	$(BIN)/python -m benchmarks.memory

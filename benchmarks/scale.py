@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 import oncemap
 
 BLOCK_ROWS, FILE_BLOCKS = 16_000, 1000
-NODES, WORKERS_PER_NODE, BLOCKS_PER_WORKER, ROWS_PER_BLOCK, SLEEP_SECONDS = 4, 16, 16, 20, 0.2
+NODES, WORKERS_PER_NODE, BLOCKS_PER_WORKER, ROWS_PER_BLOCK, SLEEP_SECONDS = 4, 16, 10, 20, 0.2
 
 
 def write_blocks(folder: Path, count: int) -> None:

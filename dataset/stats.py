@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class StepStats:
+    """One step's rows, its input's blocks and how many were reused, the work that was left, and where that ran."""
+
     name: str  # such as "map(tokenize)"
     rows: int  # in the result
     blocks: int  # in the input; for a source, its files or ranges of them

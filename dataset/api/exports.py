@@ -32,8 +32,10 @@ class Exporting(Reading):
 
     def to_arrow(self) -> pa.Table:
         """All rows as one table. Columns in the cache are memory-mapped, not copied."""
-        columns = self._read(lambda rows: rows.span(rows.content.schema.names, 0, rows.content.num_rows))
-        schema = exported_schema(self._content.exported().schema)
+        return self._table(exported_schema(self._content.exported().schema))
+
+    def _table(self, schema: pa.Schema) -> pa.Table:
+        columns = self._read(lambda rows: rows.span(schema.names, 0, rows.content.num_rows))
         return pa.table([conform_all(columns[field.name].chunks, field.type) for field in schema], schema=schema)
 
     @property
@@ -43,7 +45,9 @@ class Exporting(Reading):
 
     def to_pandas(self, batch_size: int | None = None, batched: bool = False) -> Any:
         """A frame; with `batched`, an iterator over several."""
-        return self.with_format("pandas").iter(batch_size or 1000) if batched else to_pandas(self.to_arrow())
+        if batched:
+            return self.with_format("pandas").iter(batch_size or 1000)
+        return to_pandas(self._table(self._content.exported().schema))
 
     def to_polars(self, batch_size: int | None = None, batched: bool = False, **options: Any) -> Any:
         """A frame; with `batched`, an iterator over several. `options` go to `polars.from_arrow`."""

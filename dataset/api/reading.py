@@ -165,6 +165,8 @@ class Reading(Core):
     def iter(self, batch_size: int, drop_last_batch: bool = False) -> Iterator[Any]:
         """Batches, in the dataset's format."""
         at_least(1, batch_size=batch_size)
+        if self._node.is_eager and len(self._content.blocks) == 1 and not drop_last_batch:
+            return self._in_windows(None, batch_size, Format.batches)
         whole = self._then(Reshape(partial(in_whole_batches, batch_size, drop_last_batch)), is_lazy=True)
         return whole._in_windows(None, batch_size, Format.batches)
 

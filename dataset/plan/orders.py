@@ -65,10 +65,18 @@ def sorted_order(content: BlockList, keys: Sequence[tuple[str, str, str]], cache
 def first_occurrences(hashed: BlockList) -> Indices:
     """The rows whose digest no earlier row has."""
     chunks = read_columns(hashed, [DIGEST])[DIGEST].chunks if hashed.blocks else []
-    digests = pa.chunked_array(chunks, pa.binary(DIGEST_BYTES)).dictionary_encode()
-    # Arrow numbers the distinct values in the order in which they first appear.
-    numbers = np.concatenate([np.empty(0, np.int32), *(to_numpy(chunk.indices) for chunk in digests.chunks)])
-    return np.flatnonzero(np.diff(np.maximum.accumulate(numbers), prepend=-1))
+    halves = [
+        np.frombuffer(chunk.buffers()[1], np.uint64, 2 * len(chunk), DIGEST_BYTES * chunk.offset) for chunk in chunks
+    ]
+    high, low = np.concatenate([np.empty(0, np.uint64), *halves]).reshape(-1, 2).T
+    # Sorting one half is quick, and leaves few rows to compare in full.
+    order = np.argsort(high)
+    is_tied = np.diff(high[order]) == 0
+    tied = order[np.append(is_tied, False) | np.insert(is_tied, 0, False)] if len(order) else order
+    tied = tied[np.lexsort((tied, low[tied], high[tied]))]
+    is_first = np.ones(len(high), bool)
+    is_first[tied[1:]] = (np.diff(high[tied]) != 0) | (np.diff(low[tied]) != 0)
+    return np.flatnonzero(is_first)
 
 
 def split_sizes(num_rows: int, test_size: float | None, train_size: float | None) -> tuple[int, int]:

@@ -95,6 +95,14 @@ def test_a_repeated_write_finds_its_output_finished(stored):
     assert len(before) == 3 and files() == before
 
 
+def test_a_saved_dataset_of_a_later_version_is_refused(tmp_path):
+    recipes.reviews().save_to_disk(tmp_path / "saved")
+    state = tmp_path / "saved/state.json"
+    state.write_text(json.dumps(json.loads(state.read_text()) | {"oncemap": {"version": 2}}))
+    with pytest.raises(ValueError, match="later release"):
+        load_from_disk(tmp_path / "saved")
+
+
 @pytest.mark.parametrize("release", WITH_MARKERS)
 def test_saved_datasets_load(stored):
     saved, splits = (load_from_disk(stored / "outputs" / name) for name in ("saved", "splits"))
