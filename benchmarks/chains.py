@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks import engines
 from benchmarks.case import Case, Place, Run, digest_of, digest_values
-from benchmarks.engines import CPUS
+from benchmarks.engines import CPUS, ours
 from benchmarks.maps import count_words
 
 ELEMENTS = 1_000_000
@@ -24,7 +24,7 @@ def score(row: Any) -> Any:
     return {"score": row["words"] * row["label"]}
 
 
-def oncemap_chain(executor: str, is_lazy: bool, place: Place) -> Run:
+def oncemap_chain(is_lazy: bool, executor: str, place: Place) -> Run:
     load = engines.oncemap_loader(place, executor)
 
     def run() -> Callable[[], str]:
@@ -88,7 +88,7 @@ def consume(batches: Any) -> Callable[[], str]:
     return lambda: digest_values([np.concatenate(arrays).tolist()])
 
 
-def oncemap_elements(executor: str, is_lazy: bool, place: Place) -> Run:
+def oncemap_elements(is_lazy: bool, executor: str, place: Place) -> Run:
     engines.oncemap_loader(place, executor)
     numbers = import_module("oncemap").Dataset.range(ELEMENTS).seed(0)
     return lambda: consume((numbers.lazy() if is_lazy else numbers).map(double).random_map(jitter).batch(64))
@@ -104,20 +104,13 @@ def grain_elements(processes: int, place: Place) -> Run:
     return run
 
 
-def ours(contender: Any) -> dict[str, Any]:
-    return {
-        "oncemap: Ray": partial(contender, "ray", False),
-        "oncemap: Ray, lazy": partial(contender, "ray", True),
-        "oncemap: default": partial(contender, "auto", False),
-    }
-
-
 CASES = [
     Case(
         "map, filter, map",
         "passages",
         3,
-        ours(oncemap_chain)
+        ours(oncemap_chain, False)
+        | {"oncemap: Ray, lazy": partial(oncemap_chain, True, "ray")}
         | {f"datasets: {CPUS} processes": datasets_chain, "Ray Data": ray_data_chain}
         | {"Daft: threads": partial(daft_chain, False), "Daft: processes": partial(daft_chain, True)},
     ),
@@ -125,7 +118,8 @@ CASES = [
         "map, random map, batch",
         "small",
         4,
-        ours(oncemap_elements)
+        ours(oncemap_elements, False)
+        | {"oncemap: Ray, lazy": partial(oncemap_elements, True, "ray")}
         | {"Grain: 1 process": partial(grain_elements, 0), f"Grain: {CPUS} processes": partial(grain_elements, CPUS)},
     ),
 ]

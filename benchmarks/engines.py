@@ -9,9 +9,16 @@ from typing import Any
 
 import pyarrow as pa
 
-from benchmarks.case import Place
+from benchmarks.case import Contender, Place
 
 CPUS = len(os.sched_getaffinity(0))
+
+
+def ours(contender: Any, *arguments: Any) -> dict[str, Contender]:
+    return {
+        "oncemap: Ray": partial(contender, *arguments, "ray"),
+        "oncemap: default": partial(contender, *arguments, "auto"),
+    }
 
 
 def oncemap_loader(place: Place, executor: str, warm_up: Callable[[], object] = int, kind: str = "parquet") -> Any:

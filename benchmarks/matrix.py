@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks import engines
 from benchmarks.case import Case, Contender, Place, Run, digest_of, digest_values
-from benchmarks.engines import CPUS
+from benchmarks.engines import CPUS, ours
 from benchmarks.maps import BATCH_MAP, Job, count_words_in_batch, daft_count_words_in_batch, loop_over
 
 
@@ -144,13 +144,6 @@ def frame_operation(library: str, change: Callable[[Any], Any], check: Callable[
     return run
 
 
-def ours(contender: Any, *arguments: Any) -> dict[str, Contender]:
-    return {
-        "oncemap: Ray": partial(contender, *arguments, "ray"),
-        "oncemap: default": partial(contender, *arguments, "auto"),
-    }
-
-
 def without(contenders: dict[str, Contender], *names: str) -> dict[str, Contender]:
     return {name: run for name, run in contenders.items() if not name.startswith(names)}
 
@@ -208,5 +201,5 @@ CASES = [
             )
         },
     ),
-    *map(busy, (1, 4, 16, 130)),
+    *map(busy, (1, 4, 30)),
 ]

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 # What each has to save to be worth starting. Helpers start on cores that are idle.
 _HELPER_SECONDS, _IDLE_HELPER_SECONDS, _RAY_SECONDS = 0.4, 0.03, 4.0
-_LONG_SECONDS = 60.0  # of all cores. Ray's start hardly shows in such a job, and it guards the machine's memory.
+_LONG_SECONDS = 300.0  # of all cores. Ray's start hardly shows in such a job, and it guards the machine's memory.
 # An estimate from the first few rows is mostly warm-up.
 _MIN_OBSERVED_SECONDS = 0.05
 _MIN_OBSERVED_SECONDS_FOR_RAY = 0.4

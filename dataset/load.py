@@ -81,7 +81,9 @@ def load_dataset(
         found = settings.options_for(storage_options, url)
         return {**found, "token": token} if token is not None and url.startswith("hf://") else found
 
-    resolver = Resolver(options_for, settings.cache, {k: v for k, v in options.items() if k not in _NOT_NEEDED})
+    resolver = Resolver(
+        options_for, settings.cache, {k: v for k, v in options.items() if k not in _NOT_NEEDED}, split == "all"
+    )
     if data_files is not None and split is not None:
         by_split = data_files if isinstance(data_files, Mapping) else {"train": data_files}
         wanted = split if isinstance(split, list | tuple) else [split]

@@ -15,6 +15,7 @@ from oncemap.cache.fingerprint.code import Import, Reference, summarise
 from oncemap.cache.fingerprint.origins import library_version
 from oncemap.cache.fingerprint.rules import has_rule, type_names
 
+_PRINT = print
 _NAMESPACE_READERS = ("globals", "eval", "exec")
 _RECORD_TYPES = ("argparse.Namespace", "types.SimpleNamespace")
 _NOT_CONTENT = re.compile(r"__(?!all__|version__|getattr__)\w+__")
@@ -146,6 +147,9 @@ def _bind(function: FunctionType, reference: Reference) -> Binding:
         binding.hops.append((home, name, value))
     elif reference.kind == "global":
         binding.value = getattr(builtins, name, Unbound)
+        # Ray replaces `print` once a worker has logged something, which must not change a key.
+        if name == "print" and library_version(getattr(binding.value, "__module__", None)):
+            binding.value = _PRINT
     return binding
 
 

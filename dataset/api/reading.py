@@ -1,41 +1,29 @@
-"""Looking at a dataset: its shape, its rows, and the form that they come in."""
+"""Looking at a dataset: its shape, its history, and its rows by position."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, Self
 
 import pyarrow as pa
 
-from oncemap.api.core import Core, Names, at_least, names_of
+from oncemap.api.iterating import Iterating
 from oncemap.cache.storage import public_url
-from oncemap.cache.store import MissingObjectError
 from oncemap.column import Column
-from oncemap.elements import ELEMENT
 from oncemap.formats import Format
-from oncemap.frames import hide_own_frames
 from oncemap.notebook import as_html
 from oncemap.plan.orders import check_position, checked_positions
-from oncemap.plan.reshape import Reshape, in_whole_batches, one_after_another
-from oncemap.plan.sequences import strided
-from oncemap.pytorch import as_stream_class, set_shared, stream_worker
-from oncemap.reader import SHARED_READER_BYTES, Reader
-from oncemap.rows import Columns, Rows
-from oncemap.settings import allows_pickle
+from oncemap.plan.reshape import Reshape, one_after_another
+from oncemap.reader import Reader
 from oncemap.skipped import Skipped
 from oncemap.stats import Explanation, Stats
 from oncemap.values.convert import to_values
 from oncemap.values.features import Features
-from oncemap.values.packing import pickles_allowed
 
 _SHOWN_ROWS = 5
-_ROWS_AT_ONCE = 2000  # as Python values
-_ITERATION_BYTES = 64 << 20
 
 
-class Reading(Core):
+class Reading(Iterating):
     @property
     def features(self) -> Features:
         return Features.from_arrow_schema(self._schema)
@@ -133,43 +121,6 @@ class Reading(Core):
         checked = checked_positions(positions, self.num_rows)
         return self._read(lambda rows: chosen.rows_of_batch(rows.take(names, checked), len(checked)))
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """For `isinstance`: torch may be imported at any time, and takes only its own class for a stream."""
-        return as_stream_class(type(self)) if self._traits.is_lazy else type(self)
-
-    def __iter__(self) -> Iterator[Any]:
-        """The workers of a DataLoader divide a lazy dataset's rows among themselves."""
-        worker, workers = stream_worker() if self._traits.is_lazy and not self._settings.is_nested else (0, 1)
-        if self._traits.is_lazy:
-            # In a persistent worker, another process may have set it.
-            self._node = self._first_epoch.at_epoch(int(self._epoch), keeps_eager=True)
-        own = self._then(Reshape(partial(strided, worker, workers))) if workers > 1 else self
-        for rows in own._row_lists():
-            yield from rows
-
-    def set_epoch(self, epoch: int) -> None:
-        """A lazy dataset shuffles and draws as in that epoch of a `repeat`, from now on. Trainer calls it."""
-        at_least(0, epoch=epoch)
-        if self._traits.is_lazy:
-            self._node = self._first_epoch.at_epoch(int(epoch), keeps_eager=True)
-            self._epoch = set_shared(self._epoch, int(epoch))
-
-    def _row_lists(self) -> Iterator[list[Any]]:
-        return self._in_windows(None, None, Format.row_lists)
-
-    def as_numpy_iterator(self) -> Iterator[Any]:
-        """`iter(ds)`, under tf.data's name."""
-        return iter(self)
-
-    def iter(self, batch_size: int, drop_last_batch: bool = False) -> Iterator[Any]:
-        """Batches, in the dataset's format."""
-        at_least(1, batch_size=batch_size)
-        if self._node.is_eager and len(self._content.blocks) == 1 and not drop_last_batch:
-            return self._in_windows(None, batch_size, Format.batches)
-        whole = self._then(Reshape(partial(in_whole_batches, batch_size, drop_last_batch)), is_lazy=True)
-        return whole._in_windows(None, batch_size, Format.batches)
-
     def unique(self, column: str) -> list[Any]:
         """A column's distinct values, in the order in which they first appear."""
         self._content.require([column], "unique")
@@ -178,62 +129,6 @@ class Reading(Core):
             return to_values(values.unique())
         except pa.ArrowNotImplementedError:
             return self._read(lambda rows: list({repr(value): value for value in to_values(values)}.values()))
-
-    @property
-    def format(self) -> dict[str, Any]:
-        chosen = self._traits.format
-        return {
-            "type": "custom" if chosen.transform else chosen.type,
-            "format_kwargs": {"transform": chosen.transform} if chosen.transform else dict(chosen.options),
-            "columns": self.column_names if chosen.columns is None else list(chosen.columns),
-            "output_all_columns": chosen.output_all_columns,
-        }
-
-    def with_format(
-        self, type: str | None = None, columns: Names | None = None, output_all_columns: bool = False, **options: Any
-    ) -> Self:
-        """Rows come as "numpy", "torch", "pandas", "polars" or "arrow", when read and when passed to `map`.
-
-        Args:
-            type: None for Python values.
-            columns: Only these are given.
-            output_all_columns: The others are given too, as Python values.
-            options: For NumPy and torch: `dtype`, or None to keep the stored one; `device`.
-        """
-        chosen = Format(Format.canonical(type), self._format_columns(columns), output_all_columns, options)
-        return self._with(format=chosen)
-
-    def with_transform(
-        self, transform: Callable[..., Any] | None, columns: Names | None = None, output_all_columns: bool = False
-    ) -> Self:
-        """Applies a function to each batch that is read. It is not cached."""
-        return self._with(format=Format(None, self._format_columns(columns), output_all_columns, {}, transform))
-
-    def set_format(self, *args: Any, **options: Any) -> None:
-        """`with_format`, in place."""
-        self._traits = self.with_format(*args, **options)._traits
-
-    def set_transform(self, transform: Callable[..., Any] | None, *args: Any, **options: Any) -> None:
-        """`with_transform`, in place."""
-        self._traits = self.with_transform(transform, *args, **options)._traits
-
-    def reset_format(self) -> None:
-        self.set_format()
-
-    @contextmanager
-    def formatted_as(self, *args: Any, **options: Any) -> Iterator[None]:
-        """`set_format`, for a `with` block."""
-        before = self._traits
-        self.set_format(*args, **options)
-        try:
-            yield
-        finally:
-            self._traits = before
-
-    def _format_columns(self, columns: Names | None) -> tuple[str, ...] | None:
-        if columns is not None and not self._traits.is_lazy:
-            self._content.require(names_of(columns), "columns")
-        return None if columns is None else names_of(columns)
 
     def _require_eager(self, wanted: str) -> None:
         if self._traits.is_lazy:
@@ -254,56 +149,3 @@ class Reading(Core):
         check_position(position := operator.index(key), num_rows)
         position %= num_rows
         return self._read(lambda rows: chosen.rows(rows.row(names, position), 1)[0])
-
-    def _in_windows(
-        self,
-        names: Sequence[str] | None,
-        size: int | None,
-        present: Callable[[Format, Columns, Sequence[int]], Iterator[Any]],
-    ) -> Iterator[Any]:
-        """Each `size` rows of each block, or by default as many as are quick to convert."""
-        done, tried = 0, set()
-        following = pickles_allowed(True)(next) if allows_pickle() else next
-        # A dataset that fits is worth keeping decoded for the next pass. A larger one would only push others out.
-        eager = next((node for node in (self._node, *self._node.parents) if node.is_eager), None)
-        is_small = eager is not None and eager.content.nbytes < SHARED_READER_BYTES // 2
-        while True:
-            try:
-                for chosen, columns, bounds in self._windows_from(done, names, size, is_small):
-                    presented = present(chosen, columns, bounds)
-                    for _ in bounds[1:]:
-                        yield following(presented)
-                    done += bounds[-1]
-                return
-            except MissingObjectError as error:
-                if error.digest in tried:
-                    raise
-                tried.add(error.digest)
-                self._repair_under(done, error.digest)
-            except Exception as error:
-                hide_own_frames(error)
-                raise
-
-    def _windows_from(
-        self, first: int, names: Sequence[str] | None, size: int | None, is_small: bool
-    ) -> Iterator[tuple[Format, Columns, Sequence[int]]]:
-        for part in self._node.stream(in_pieces=True):
-            start, first = first, max(first - part.num_rows, 0)
-            if start < part.num_rows:
-                part.require(names or (), "Cannot index")
-                chosen, rows = self._format_for(part.schema), Rows(part, None if is_small else _ITERATION_BYTES)
-                shown = names or ([ELEMENT] if ELEMENT in part.kinds else chosen.shown(part.schema.names))
-                while start < part.num_rows:
-                    stop = rows.window_end(shown, start, size or 1)
-                    yield (
-                        chosen,
-                        rows.span(shown, start, stop),
-                        [*range(0, stop - start, size or _ROWS_AT_ONCE), stop - start],
-                    )
-                    start = stop
-
-    def _repair_under(self, rows_done: int, digest: str) -> None:
-        before = self._content.offsets if self._node.is_eager else None
-        self._node.repair(digest)
-        if rows_done and before is not None and before != self._content.offsets:
-            raise RuntimeError("Lost cache objects were made again, and came out with other rows. Start over.")

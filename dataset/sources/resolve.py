@@ -75,6 +75,7 @@ class Resolver:
     storage_options: Options
     cache: Cache
     format_options: Mapping[str, Any]
+    wants_all: bool  # also the files that are in no split
 
     def resolve(
         self, path: str, name: str | None, data_dir: PathLike | None, data_files: Any, revision: str | None
@@ -88,7 +89,10 @@ class Resolver:
             raise ValueError("Pass data_files or data_dir to say which files to load.")
         if by_split is None:
             listing = self._list([folder or "."], format)
-            splits = {split: listing._replace(sources=each) for split, each in infer_splits(listing.sources).items()}
+            splits = {
+                split: listing._replace(sources=each)
+                for split, each in infer_splits(listing.sources, self.wants_all).items()
+            }
         else:
             within = {split: [_within(folder, each) for each in patterns] for split, patterns in by_split.items()}
             splits = {split: self._list(patterns, format) for split, patterns in within.items()}
@@ -141,7 +145,7 @@ class Resolver:
             kind = format_of(sources, where)
             sources = _of_format(sources, kind)
             is_folder = sources[0].file.url.startswith(f"{full_name(place)}/")
-            splits = infer_splits(sources) if is_folder else {"train": sources}
+            splits = infer_splits(sources, self.wants_all) if is_folder else {"train": sources}
         listings = {
             split: listing._replace(sources=each, patterns=[place, name or "", split]) for split, each in splits.items()
         }

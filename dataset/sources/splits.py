@@ -17,12 +17,13 @@ _WORDS = {
     split: re.compile(rf"(?:^|[-._ 0-9/])(?:{words})(?:[-._ 0-9/]|$)", re.IGNORECASE)
     for split, words in _KEYWORDS.items()
 }
+_NO_SPLIT = "~other"  # It sorts last.
 _SHARD = re.compile(r"data/(\w+(?:\.\w+)*)-\d{5}-of-\d{5}[^/]*\.[^/]+")
 _PARTITION = re.compile(r"(?<![^/])(?!split=)[^/=]+=[^/]*/")  # Its value is data, and names no split.
 _TERM = re.compile(r"\s*([^\s\[\]+]+)\s*(?:\[\s*(-?[\d_]+%?)?\s*:\s*(-?[\d_]+%?)?\s*\])?\s*")
 
 
-def infer_splits(sources: Sequence[Source]) -> dict[str, list[Source]]:
+def infer_splits(sources: Sequence[Source], wants_all: bool) -> dict[str, list[Source]]:
     """As in `datasets`: by the names of shards, else of folders, else of files; else all is "train"."""
     files = [source for source in sources if not is_metadata(source)] or list(sources)
     names = [[shard[1]] if (shard := _SHARD.fullmatch(source.path)) else [] for source in files]
@@ -32,6 +33,8 @@ def infer_splits(sources: Sequence[Source]) -> dict[str, list[Source]]:
             names = [[split for split, words in _WORDS.items() if words.search(text)] for text in texts]
     if not any(names):
         return {"train": list(sources)}
+    if wants_all:
+        names = [splits or [_NO_SPLIT] for splits in names]
     if left := [source for source, splits in zip(files, names, strict=True) if not splits]:
         warn(
             f"{len(left):,} files are in no split and are left out, such as {left[0].url}. Pass data_files= to choose."

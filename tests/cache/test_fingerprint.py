@@ -220,3 +220,16 @@ def test_functions_whose_outputs_differ_have_other_fingerprints(base, other):
     for function in map(build, {base, *mutants}):
         assert by_fingerprint.setdefault(fingerprint(function), outputs(function)) == outputs(function)
     assert fingerprint(build(base)) in by_fingerprint
+
+
+def test_rays_replacement_of_print_changes_no_key(monkeypatch):
+    from ray.experimental.tqdm_ray import safe_print
+
+    def noisy(row):
+        print(row)
+
+    before = fingerprint(noisy)
+    monkeypatch.setattr("builtins.print", safe_print)
+    assert fingerprint(noisy) == before
+    monkeypatch.setattr("builtins.print", lambda *values: None)
+    assert fingerprint(noisy) != before

@@ -110,12 +110,12 @@ def test_auto_starts_ray_only_for_work_that_is_worth_it(tmp_path):
         def slow_in_the_driver(row):
             time.sleep(0.05 * (os.getpid() == driver))
             return {"inline": os.getpid() == driver}
-        ds = oncemap.Dataset.from_dict({"n": range(4000)})
+        ds = oncemap.Dataset.from_dict({"n": range(20_000)})
         print(ds.map(lambda row: {"m": row["n"]}).stats()[-1].executor, "ray" in sys.modules)
         result = ds.map(slow_in_the_driver)
         print(result.stats()[-1].executor, result[0], result[-1])
     """
     assert run_script(script, tmp_path, ONCEMAP_EXECUTOR="auto").stdout.splitlines() == [
         "inline False",
-        "ray {'n': 0, 'inline': True} {'n': 3999, 'inline': False}",
+        "ray {'n': 0, 'inline': True} {'n': 19999, 'inline': False}",
     ]

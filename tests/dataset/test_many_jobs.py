@@ -46,8 +46,8 @@ TOGETHER = """
 
 @pytest.mark.parametrize(("jobs", "way"), [(8, "eager"), (4, "lazy"), (4, "in order"), (4, "s3")])
 def test_jobs_that_start_together_share_the_work(tmp_path, request, jobs, way):
-    for start in range(0, 120, 10):
-        (tmp_path / f"{start:03}.csv").write_text("n\n" + "".join(f"{n}\n" for n in range(start, start + 10)))
+    for start in range(0, 120, 5):  # more blocks than one task takes from a bucket
+        (tmp_path / f"{start:03}.csv").write_text("n\n" + "".join(f"{n}\n" for n in range(start, start + 5)))
     cache = {"ONCEMAP_CACHE": request.getfixturevalue("bucket")} if way == "s3" else {}
     parsed = sum(map(int, run_script(TOGETHER, tmp_path, JOBS=str(jobs), WAY=way, **cache).stdout.split()))
     callers = (tmp_path / "calls").read_text().split()

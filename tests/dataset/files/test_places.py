@@ -240,3 +240,9 @@ def test_source_and_cache_in_two_accounts_of_s3(s3, bucket, proxy, tmp_path, mon
     assert load_dataset(f"{bucket}/a.csv", storage_options=account | proxy.options)["train"]["b"] == [2]
     assert {Path(each).name for each in proxy.set()} == {"a.csv"}
     assert not any(account["secret"].encode() in data for data in s3.cat(s3.find(f"{bucket}/cache")).values())
+
+
+def test_all_includes_the_files_that_fit_no_split(tmp_path):
+    for name in ("a", "test"):
+        (tmp_path / f"{name}.txt").write_text(name)
+    assert load_dataset(str(tmp_path), split="all")["text"] == ["test", "a"]
