@@ -160,9 +160,7 @@ class Training(TransformingElements):
                 raise ValueError("The dataset has a transform, which makes the batches. Leave out format.")
             chosen = replace(chosen, type=Format.canonical(format))
         batcher = Batcher(chosen, self._traits.holds_elements, batch_size is None, padding, collate_fn)
-        ordering = Ordering(
-            bool(shuffle), int(seed) if shuffle or group_by_length else 0, int(shuffle_blocks), group_by_length
-        )
+        ordering = Ordering(bool(shuffle), int(seed), int(shuffle_blocks), group_by_length)
         feed = feed_of(self._first_epoch, Shuffling(int(seed), int(shuffle_blocks)) if shuffle else None)
         if sampler is not None and sampler.num_records != feed.length(0):
             raise ValueError(f"The sampler has {sampler.num_records:,} records, but the dataset {feed.length(0)}.")

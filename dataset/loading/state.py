@@ -64,7 +64,10 @@ def parse_state(saved: Any) -> State:
 
 
 def check_order(saved: Ordering, own: Ordering) -> None:
-    if names := [name for name in own.__struct_fields__ if getattr(saved, name) != getattr(own, name)]:
+    unused = () if own.shuffle or own.group_by_length else ("seed", "shuffle_blocks")
+    if names := [
+        name for name in own.__struct_fields__ if name not in unused and getattr(saved, name) != getattr(own, name)
+    ]:
         then, now = (", ".join(f"{name}={getattr(each, name)!r}" for name in names) for each in (saved, own))
         raise ValueError(f"The state was saved with {then}, but this loader has {now}, which gives another order.")
 
