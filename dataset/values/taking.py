@@ -91,7 +91,9 @@ def _sliced_lists(wanted: Sequence[Wanted], count: int) -> pa.Array | None:
         items[owner][start:stop]
         for owner, start, stop in zip(owners.tolist(), starts.tolist(), stops.tolist(), strict=True)
     ]
-    return list_array(lengths, from_numpy(np.concatenate(rows)), None)
+    # Arrow's allocator keeps its pages, where NumPy's asks the system for fresh ones each time.
+    joined = np.frombuffer(pa.allocate_buffer(int(lengths.sum()) * items[0].itemsize), items[0].dtype)
+    return list_array(lengths, from_numpy(np.concatenate(rows, out=joined)), None)
 
 
 def _inverse(slots: Indices) -> Indices:
