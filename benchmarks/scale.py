@@ -67,6 +67,8 @@ def sleeper(slow_block: int) -> Callable[[Any], Any]:
 
 
 def many_workers(folder: Path) -> None:
+    # Otherwise Ray writes a token to the home directory.
+    os.environ.setdefault("RAY_AUTH_TOKEN", os.urandom(16).hex())
     from ray.cluster_utils import Cluster
 
     cluster, workers = Cluster(), NODES * WORKERS_PER_NODE
@@ -78,15 +80,9 @@ def many_workers(folder: Path) -> None:
         parts = np.arange(blocks * ROWS_PER_BLOCK).reshape(blocks, -1)
         ds = oncemap.concatenate_datasets([oncemap.Dataset.from_dict({"n": part}) for part in parts])
         # The workers' processes start, which on a real cluster they would do on cores of their own.
-        for round_ in range(2):
-            ds.take(3 * workers * ROWS_PER_BLOCK).map(sleeper(-2 - round_))
+        ds.map(sleeper(-2))
         print("| Workers | Slow block | Ideal seconds | Seconds | Efficiency |\n|--:|---|--:|--:|--:|")
-        for name, slow_block in {
-            "none": -1,
-            "the first": 0,
-            "in the middle": blocks // 2,
-            "the last": blocks - 1,
-        }.items():
+        for name, slow_block in {"none": -1, "in the middle": blocks // 2, "the last": blocks - 1}.items():
             began = time.perf_counter()
             ds.map(sleeper(slow_block))
             seconds = time.perf_counter() - began

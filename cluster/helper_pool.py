@@ -155,7 +155,7 @@ class HelperPool:
         if self._loading:
             # It should leave them a part of a lone block.
             task = task._replace(
-                turn=task.turn._replace(workers=self._size, share_after=min(task.turn.share_after, 0.05))
+                turn=task.turn._replace(takers=self._size, share_after=min(task.turn.share_after, 0.05))
             )
         with suppress(OSError):  # If it has died, that shows when its answer is read.
             helper.connection.send(task._replace(fills_cluster=task.fills_cluster and self._size >= self._limit))

@@ -178,7 +178,9 @@ class Scheduler:
             else:
                 share_after = _SHARE_SECONDS
             slot = heapq.heappop(self._free_slots) if self._free_slots else len(self._running)
-            turn = Turn(slot, workers, share_after, self._crashes_of(items[0]))
+            # While there is other work for all, small parts would only cost tasks.
+            takers = min(workers, -(-2 * workers // (len(self._queue) + len(self._running) + 1)))
+            turn = Turn(slot, workers, share_after, takers, self._crashes_of(items[0]))
             task = Task(items, turn, 2 * self._task_seconds, len(self._queue) + len(self._running) + 1 >= workers)
             self._running[self._executor.submit(task)] = task
 

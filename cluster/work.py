@@ -15,6 +15,7 @@ class Turn(NamedTuple):
     slot: int  # Tasks that run at the same time have different slots, counted from 0.
     workers: int  # How many tasks can run at once.
     share_after: float  # Seconds after which a slow item should hand back its rest, for others to take.
+    takers: int  # How many workers may be there to take a part of that rest.
     crashes: int = 0  # How often a process has died with this item. It then comes alone.
     is_disposable: bool = False  # Whether this process may be ended to stop a function that hangs.
 

@@ -70,11 +70,11 @@ class Pace:
         rest = self._num_rows - self.done
         if not rest or not self.done:
             return sorted({self.done, self._num_rows})
-        workers, seconds = self._turn.workers, self._seconds_left()
+        takers, seconds = self._turn.takers, self._seconds_left()
         count = max(
             1,
-            min(workers, int(seconds / self._worth_sharing)),
-            workers * int(seconds / _PIECE_SECONDS / workers),
+            min(takers, int(seconds / self._worth_sharing)),
+            takers * int(seconds / _PIECE_SECONDS / takers),
             int(self._bytes / self.done * rest / _MAX_PIECE_BYTES * 1.25),
         )
         return self.even_bounds(min(count, _MAX_PIECES))
