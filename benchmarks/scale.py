@@ -81,13 +81,17 @@ def many_workers(folder: Path) -> None:
         ds = oncemap.concatenate_datasets([oncemap.Dataset.from_dict({"n": part}) for part in parts])
         # The workers' processes start, which on a real cluster they would do on cores of their own.
         ds.map(sleeper(-2))
-        print("| Workers | Slow block | Ideal seconds | Seconds | Efficiency |\n|--:|---|--:|--:|--:|")
+        print(
+            "| Workers | Slow block | Ideal seconds | Seconds | Efficiency | Driver's CPU, ms a block |\n"
+            "|--:|---|--:|--:|--:|--:|"
+        )
         for name, slow_block in {"none": -1, "in the middle": blocks // 2, "the last": blocks - 1}.items():
-            began = time.perf_counter()
+            began, cpu = time.perf_counter(), time.process_time()
             ds.map(sleeper(slow_block))
-            seconds = time.perf_counter() - began
+            seconds, cpu = time.perf_counter() - began, (time.process_time() - cpu) / blocks
             ideal = (blocks + 9 * (slow_block >= 0)) * ROWS_PER_BLOCK * SLEEP_SECONDS / workers
-            print(f"| {workers} | {name} | {ideal:.1f} | {seconds:.1f} | {ideal / seconds:.0%} |", flush=True)
+            figures = f"{ideal:.1f} | {seconds:.1f} | {ideal / seconds:.0%} | {cpu * 1e3:.1f}"
+            print(f"| {workers} | {name} | {figures} |", flush=True)
     finally:
         cluster.shutdown()
 

@@ -124,7 +124,7 @@ def test_fractions_of_a_gpu_and_a_dying_actor(tmp_path):
         import os, time, ray, oncemap
         from ray._private.node import Node
         Node.start_api_server = lambda *args, **kwargs: None
-        ray.init(num_cpus=1, num_gpus=1, resources={"TPU": 0}, include_dashboard=False)
+        ray.init("local", num_cpus=1, num_gpus=1, resources={"TPU": 0}, include_dashboard=False)
         class Model:
             def __call__(self, row, rank):
                 if row["n"] == 0 and not os.access("died", os.F_OK):
