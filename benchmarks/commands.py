@@ -17,6 +17,7 @@ JOBS = {
     "print('TOTAL', sum(ds.map({function}, batched=True)['words']))",
     "ray": "import ray.data\nds = ray.data.read_parquet({files}).map_batches({function})\n"
     "print('TOTAL', sum(row['words'] for row in ds.take_all()))",
+    "nothing": "print('TOTAL', 0)",
 }
 
 
@@ -24,13 +25,14 @@ def command(program: str, *words: object, **options: object) -> str:
     return subprocess.check_output([Path(sys.executable).with_name(program), *map(str, words)], text=True, **options)
 
 
-def submitted(program: str, place: Place) -> Run:
+def submitted(job: str, place: Place) -> Run:
+    program = "oncemap" if job == "oncemap" else "ray"
     atexit.register(command, "oncemap", "cluster", "down")
     command("oncemap", "cluster", "up", "--nodes", 1, "--cpus", 2)
     variables = json.loads(command("oncemap", "cluster", "env", "--json"))
     os.environ.update({name: value for name, value in variables.items() if value is not None})
     (folder := place.scratch / "job").mkdir()
-    (folder / "job.py").write_text(JOBS[program].format(files=place.files, function=FUNCTION))
+    (folder / "job.py").write_text(JOBS[job].format(files=place.files, function=FUNCTION))
     words = (
         ["submit", "job.py"]
         if program == "oncemap"
@@ -49,6 +51,10 @@ CASES = [
         "submit a small job",
         "small",
         2,
-        {"oncemap": partial(submitted, "oncemap"), "Ray Data": partial(submitted, "ray")},
+        {
+            "oncemap": partial(submitted, "oncemap"),
+            "Ray Data": partial(submitted, "ray"),
+            "floor: an empty job": partial(submitted, "nothing"),
+        },
     )
 ]

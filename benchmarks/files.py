@@ -5,10 +5,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from benchmarks import engines
+from benchmarks import engines, floors
 from benchmarks.case import Case, Contender, Place, Run, digest_of
 from benchmarks.engines import CPUS
-from benchmarks.maps import count_words_in_batch, daft_count_words, daft_count_words_in_batch
+from benchmarks.maps import count_all, count_words_in_batch, daft_count_words, daft_count_words_in_batch
 
 CHECKED = ("words", "label")
 
@@ -70,6 +70,7 @@ def contenders(kind: str) -> dict[str, Contender]:
         "Ray Data": partial(ray_data, kind),
         "Daft: batches": partial(with_daft, kind, daft_count_words_in_batch, False),
         "Daft: processes": partial(with_daft, kind, daft_count_words, True),
+        **floors.of_each_file(partial(floors.text_column, kind, "text", count_all)),
     }
 
 

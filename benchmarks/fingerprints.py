@@ -27,9 +27,17 @@ def hashing(module: str, make_function: Callable[[], Any], place: Place) -> Run:
     return run
 
 
+def pickling(make_function: Callable[[], Any], place: Place) -> Run:
+    """Of a function that can be imported, a pickle would otherwise hold only the name."""
+    cloudpickle, blake3, function = import_module("cloudpickle"), import_module("blake3").blake3, make_function()
+    cloudpickle.register_pickle_by_value(import_module(function.__module__))
+    return lambda: blake3(cloudpickle.dumps(function)).hexdigest
+
+
 def case(name: str, make_function: Callable[[], Any], goal: float) -> Case:
     modules = {"oncemap": "oncemap", "datasets": "datasets.fingerprint"}
     contenders = {library: partial(hashing, module, make_function) for library, module in modules.items()}
+    contenders["floor: a pickle's digest"] = partial(pickling, make_function)
     return Case(f"fingerprint {name}", "small", goal, contenders)
 
 

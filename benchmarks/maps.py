@@ -1,14 +1,12 @@
 """Load and transform, until the result is on disk."""
 
-import multiprocessing
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
-from benchmarks import engines
+from benchmarks import engines, floors
 from benchmarks.case import Case, Contender, Place, Run, digest_of
 from benchmarks.engines import CPUS
 
@@ -27,18 +25,18 @@ def is_liked(row: Any) -> Any:
     return row["label"] >= 3
 
 
+@cache
 def make_tokenize() -> Any:
     tokenizer = import_module("transformers").AutoTokenizer.from_pretrained(TOKENIZER)
     return lambda batch: tokenizer(list(batch["text"]), padding="max_length", truncation=True, max_length=512)
 
 
-def _import_parquet() -> Any:
-    return import_module("pyarrow.parquet")
+def bare_loop(column: str, compute: floors.Compute | None, warm_up: Callable[[], object] = int) -> dict[str, Contender]:
+    return floors.of_each_file(partial(floors.parquet_column, column, compute), warm_up)
 
 
-def loop_over(column: str, compute: Callable[[list[Any]], object], path: str) -> None:
-    for batch in _import_parquet().ParquetFile(path).iter_batches(1000, columns=[column], use_threads=False):
-        compute(batch[0].to_pylist())
+def tokenize_all(texts: list[str]) -> object:
+    return make_tokenize()({"text": texts})
 
 
 def count_each(texts: list[str]) -> object:
@@ -80,7 +78,7 @@ class Job:
     options: dict[str, Any] = field(default_factory=dict)
     daft: Callable[[Any, Any, bool], Any] | None = None
     warm_up: Callable[[], object] = int
-    floor: Callable[[Any], Any] | None = None  # reads the one column of a file and calls the function
+    floor: dict[str, Contender] = field(default_factory=dict)
 
     def oncemap(self, executor: str, place: Place) -> Run:
         function, load = self.make_function(), engines.oncemap_loader(place, executor, self.warm_up)
@@ -128,11 +126,6 @@ class Job:
 
         return run
 
-    def bare_loop(self, place: Place) -> Run:
-        pool = multiprocessing.get_context("fork").Pool(CPUS, _import_parquet)
-        pool.map(time.sleep, [0.2] * CPUS)
-        return lambda: pool.map(self.floor, place.files, chunksize=1) and (lambda: "")
-
     def contenders(self, cached_only: bool = False) -> dict[str, Contender]:
         found: dict[str, Contender] = {
             "oncemap: Ray": partial(self.oncemap, "ray"),
@@ -142,8 +135,7 @@ class Job:
         }
         if not cached_only:
             found["Ray Data"] = self.ray_data
-            if self.floor:
-                found["floor: a bare loop"] = self.bare_loop
+            found |= self.floor
             if self.daft:
                 found["Daft: threads"] = partial(self.with_daft, False)
                 found["Daft: processes"] = partial(self.with_daft, True)
@@ -163,18 +155,16 @@ def daft_tokenize(daft: Any, frame: Any, use_process: bool) -> Any:
     return frame.select("id", "label", tokens(daft.col("text")))
 
 
-ROW_MAP = Job(
-    "map", lambda: count_words, ("words",), daft=daft_count_words, floor=partial(loop_over, "text", count_each)
-)
+ROW_MAP = Job("map", lambda: count_words, ("words",), daft=daft_count_words, floor=bare_loop("text", count_each))
 BATCH_MAP = Job(
     "map",
     lambda: count_words_in_batch,
     ("words",),
     {"batched": True},
     daft_count_words_in_batch,
-    floor=partial(loop_over, "text", count_all),
+    floor=bare_loop("text", count_all),
 )
-FILTER = Job("filter", lambda: is_liked, ("label",), daft=daft_liked, floor=partial(loop_over, "label", test_each))
+FILTER = Job("filter", lambda: is_liked, ("label",), daft=daft_liked, floor=bare_loop("label", test_each))
 TOKENIZE = Job(
     "map",
     make_tokenize,
@@ -182,6 +172,7 @@ TOKENIZE = Job(
     {"batched": True, "remove_columns": ["text"]},
     daft_tokenize,
     lambda: import_module("transformers").BertTokenizer,
+    bare_loop("text", tokenize_all, make_tokenize),
 )
 DEFAULTS = {name: run for name, run in ROW_MAP.contenders(cached_only=True).items() if name != "oncemap: Ray"}
 

@@ -7,10 +7,10 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from benchmarks import engines
+from benchmarks import engines, floors
 from benchmarks.case import Case, Contender, Place, Run, digest_of, digest_values
 from benchmarks.engines import CPUS, ours
-from benchmarks.maps import BATCH_MAP, Job, count_words_in_batch, daft_count_words_in_batch, loop_over
+from benchmarks.maps import BATCH_MAP, Job, bare_loop, count_words_in_batch, daft_count_words_in_batch
 
 
 def count_tags(batch: Any) -> Any:
@@ -34,7 +34,7 @@ NESTED = Job(
     ("words",),
     {"batched": True},
     daft_count_tags,
-    floor=partial(loop_over, "spans", count_all_tags),
+    floor=bare_loop("spans", count_all_tags),
 )
 
 
@@ -144,6 +144,10 @@ def frame_operation(library: str, change: Callable[[Any], Any], check: Callable[
     return run
 
 
+def new_file_alone(place: Place) -> Run:
+    return BATCH_MAP.floor[floors.NAME](place._replace(files=place.files[:1]))
+
+
 def without(contenders: dict[str, Contender], *names: str) -> dict[str, Contender]:
     return {name: run for name, run in contenders.items() if not name.startswith(names)}
 
@@ -152,9 +156,7 @@ EVERYONE = without(BATCH_MAP.contenders(), "datasets: 1")
 WITH_A_CACHE = without(BATCH_MAP.contenders(cached_only=True), "datasets: 1") | {
     "Daft: threads": EVERYONE["Daft: threads"]
 }
-IN_BUCKET = Case(
-    "bucket, cold", "twenty_files", 2, without(EVERYONE, "floor", "Daft: proc"), in_bucket=True, shares_cache=True
-)
+IN_BUCKET = Case("bucket, cold", "twenty_files", 2, without(EVERYONE, "Daft: proc"), in_bucket=True, shares_cache=True)
 
 CASES = [
     Case("ten times the rows", "ten_times", 2, without(EVERYONE, "Daft: proc")),
@@ -164,12 +166,18 @@ CASES = [
     Case("2,000 Parquet files", "many_files", 2, EVERYONE),
     IN_BUCKET,
     replace(IN_BUCKET, name="bucket, warm", contenders=WITH_A_CACHE, earlier=slice(None)),
-    replace(IN_BUCKET, name="bucket, one file added", contenders=WITH_A_CACHE, earlier=slice(1, None)),
+    replace(
+        IN_BUCKET,
+        name="bucket, one file added",
+        contenders=WITH_A_CACHE | {floors.NAME: new_file_alone},
+        earlier=slice(1, None),
+    ),
     Case(
         "lazy batched map",
         "passages",
         2,
         ours(oncemap_stream)
+        | BATCH_MAP.floor
         | {"datasets: stream": datasets_stream, "Ray Data": ray_data_stream}
         | {"Daft: threads": partial(daft_stream, False), "Daft: processes": partial(daft_stream, True)},
     ),
@@ -185,6 +193,7 @@ CASES = [
         "passages",
         2,
         ours(oncemap_operation, oncemap_write)
+        | floors.of_each_file(floors.parquet_copy)
         | {
             library: partial(frame_operation, library, lambda frame: frame, lambda table: digest_of(table, ["text"]))
             for library in ("Daft", "Ray Data")
@@ -195,6 +204,7 @@ CASES = [
         "passages",
         2,
         ours(oncemap_operation, oncemap_distinct)
+        | bare_loop("text", None)
         | {
             "Daft": partial(
                 frame_operation, "Daft", lambda frame: frame.distinct("text"), lambda table: digest_values([len(table)])

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from benchmarks import engines
+from benchmarks import engines, floors
 from benchmarks.case import Case, Contender, Place, Run, digest_values
 from benchmarks.engines import CPUS
 
@@ -87,6 +87,17 @@ def grain_tokens(threads: int, place: Place) -> Run:
     return lambda: consume_tokens(batches.to_iter_dataset(options))
 
 
+def bare_tokens(place: Place) -> Run:
+    arrays = as_arrays(import_module("pyarrow.parquet").read_table(place.files))
+
+    def run() -> Callable[[], str]:
+        order = np.random.default_rng(0).permutation(len(arrays["id"]))
+        picks = (order[start : start + TOKEN_BATCH] for start in range(0, len(order), TOKEN_BATCH))
+        return consume_tokens({name: values[rows] for name, values in arrays.items()} for rows in picks)
+
+    return run
+
+
 def ray_data_tokens(buffer_rows: int | None, place: Place) -> Run:
     ds = (
         engines.started_ray_data()
@@ -116,6 +127,7 @@ TOKENS: dict[str, Contender] = {
     f"Grain: {CPUS} threads": partial(grain_tokens, CPUS),
     "Ray Data: whole shuffle": partial(ray_data_tokens, None),
     "Ray Data: with a buffer": partial(ray_data_tokens, 10_000),
+    floors.NAME: bare_tokens,
 }
 CASES = [
     Case("shuffled text batches", "two_million", 5, TEXT),

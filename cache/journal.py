@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -67,6 +67,10 @@ _used: dict[Cache, int] = {}  # by which process
 def write_note(cache: Cache, **details: object) -> None:
     """A job that only reads may have no right to write, and needs no note to be right."""
     note = replace(Note(run=_this_run(os.getpid()), at=time.time()), **details)
+    cache.soon(partial(_store, cache, note))
+
+
+def _store(cache: Cache, note: Note) -> None:
     with suppress(OSError), impatiently():
         cache.put_record("runs", key_of(note.run.id, note.key), note)
         if not _used:

@@ -6,7 +6,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from operator import call
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 import msgspec
@@ -18,7 +18,7 @@ from oncemap.cache.local_tier import DEFAULT_LIMIT_BYTES, LocalTier, local_tier,
 from oncemap.cache.processes import Process, this_process
 from oncemap.cache.storage import LocalStorage, StorageError, locate, public_url
 from oncemap.cache.storage.local import stamp_of
-from oncemap.cache.storage.requests import at_once
+from oncemap.cache.storage.requests import at_once, soon
 
 FORMAT_VERSION = 1
 RECORD_MAGIC = b"oncemap%d\n" % FORMAT_VERSION
@@ -29,6 +29,7 @@ Shelf = Literal["blocks", "steps", "sources", "history", "runs"]
 T = TypeVar("T")
 
 _verified: dict[str, str] = {}  # path -> the stamp that it had when its digest was checked
+_seen_buckets: set[str] = set()
 
 
 class MissingObjectError(StorageError):
@@ -76,9 +77,9 @@ class Cache:
     def is_remote(self) -> bool:
         return self.storage.is_remote or (self._beneath is not None and self._beneath.is_remote)
 
-    def together(self, *actions: Callable[[], object]) -> None:
-        """Independent requests. With a bucket they then take one round trip."""
-        at_once(call, actions) if self.is_remote else list(map(call, actions))
+    def soon(self, action: Callable[[], object], nbytes: int = 0) -> None:
+        """With a bucket, and within `overlapping`, it does not wait. Every write goes this way."""
+        soon(action, nbytes) if self.storage.is_remote else action()
 
     def prepare(self) -> None:
         """Fails now, before any work, if results could not be stored."""
@@ -101,11 +102,15 @@ class Cache:
     def check_shared(self) -> None:
         """For workers: fails unless this is the very cache that the driver prepared."""
         name, expected = ("ID", self._id) if self._id else ("FORMAT", RECORD_MAGIC)
-        if self._prepared_by != this_process() and self.storage.read(f"{self.root}/{name}") != expected:
+        if self._prepared_by == this_process() or self.root in _seen_buckets:
+            return
+        if self.storage.read(f"{self.root}/{name}") != expected:
             raise StorageError(
                 f"A worker cannot see the cache at {public_url(self.place)}. "
                 "On a cluster the cache must be a bucket, or a folder that every node mounts."
             )
+        if self.storage.is_remote:
+            _seen_buckets.add(self.root)
 
     def object_url(self, digest: str) -> str:
         is_beneath = self._beneath is not None and not self.storage.exists(self._object_url(digest))
@@ -125,7 +130,7 @@ class Cache:
 
     def put_object(self, data: Any) -> str:
         digest = digest_bytes(data)
-        self._write(self._object_url(digest), data)
+        self.soon(partial(self._write, self._object_url(digest), data), len(data))
         if self._tier:
             self._tier.add(f"{digest}.arrow", data)
         return digest
@@ -165,7 +170,7 @@ class Cache:
 
     def put_record(self, shelf: Shelf, key: str, record: object) -> None:
         body = msgspec.msgpack.encode(record)
-        self._write(self.record_url(shelf, key), _record_header(key, body) + body)
+        self.soon(partial(self._write, self.record_url(shelf, key), _record_header(key, body) + body))
 
     def record_url(self, shelf: Shelf | Literal["leases"], key: str) -> str:
         return f"{self.root}/{shelf}/{key[:2]}/{key}"

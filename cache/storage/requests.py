@@ -4,6 +4,7 @@ import errno
 import math
 import os
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -22,6 +23,7 @@ _MAX_WAIT_SECONDS = 8.0
 _PATIENCE_SECONDS = 120.0  # with a store that has answered before
 _FIRST_PATIENCE_SECONDS = 2.0  # More likely than an outage is a wrong address.
 _IMPATIENCE_SECONDS = 0.3
+_MAX_UNFINISHED_BYTES = 64 << 20
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 _PASSING_CODES = ("RequestTimeout", "ConditionalRequestConflict")  # of S3, with the statuses 400 and 409
 _CLIENT_LIBRARIES = ("botocore", "aiobotocore", "aiohttp", "huggingface_hub", "httpx", "gcsfs")
@@ -33,6 +35,7 @@ _NETWORK_ERRORS = frozenset(
 
 _answered: set[str] = set()
 _patience = ContextVar("patience", default=math.inf)
+_unfinished = ContextVar[deque[tuple[Any, int]] | None]("unfinished", default=None)  # futures, with their bytes
 
 
 @contextmanager
@@ -121,3 +124,26 @@ def _pool(process_id: int) -> Any:
 def at_once(send: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """`send` must not call this itself, or the threads could all wait for each other."""
     return list(map(send, items) if len(items) < 2 else _pool(os.getpid()).map(send, items))
+
+
+@contextmanager
+def overlapping() -> Iterator[None]:
+    """Within it, `soon` does not wait. Its end does, and raises the first failure."""
+    token = _unfinished.set(unfinished := deque())
+    try:
+        yield
+    finally:
+        _unfinished.reset(token)
+        errors = [future.exception() for future, _ in unfinished]
+    if error := next(filter(None, errors), None):
+        raise error
+
+
+def soon(send: Callable[[], object], nbytes: int = 0) -> None:
+    """For a request that nothing depends on until the end of `overlapping`. Outside of that, it is sent at once."""
+    if (unfinished := _unfinished.get()) is None:
+        send()
+        return
+    while unfinished and nbytes + sum(size for _, size in unfinished) > _MAX_UNFINISHED_BYTES:
+        unfinished.popleft()[0].result()
+    unfinished.append((_pool(os.getpid()).submit(send), nbytes))

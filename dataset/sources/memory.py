@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -10,7 +9,7 @@ import pyarrow as pa
 
 from oncemap.blocks import Block, BlockList
 from oncemap.cache.storage import FileVersion
-from oncemap.cache.storage.requests import at_once
+from oncemap.cache.storage.requests import overlapping
 from oncemap.cache.store import Cache
 from oncemap.combine import common_schema, with_columns
 from oncemap.elements import ELEMENT, as_columns
@@ -87,9 +86,8 @@ def join_runs(runs: Sequence[tuple[int, Mapping[str, pa.Array]]]) -> dict[str, p
 
 def store_columns(arrays: Mapping[str, pa.Array], num_rows: int, cache: Cache | None) -> Parsed:
     # Columns without rows are only a type, which is not worth a request.
-    save = partial(store, cache=cache if num_rows else None)
-    stored = at_once(save, list(arrays.values())) if cache and cache.is_remote else map(save, arrays.values())
-    columns = {name: (each, Extent.of(array)) for (name, array), each in zip(arrays.items(), stored, strict=True)}
+    with overlapping():
+        columns = {name: (store(each, cache if num_rows else None), Extent.of(each)) for name, each in arrays.items()}
     return Parsed(num_rows, num_rows, columns, None)
 
 

@@ -16,6 +16,7 @@ import pyarrow as pa
 from oncemap.cache.digest import key_of
 from oncemap.cache.inputs import Entry, Input, Variant
 from oncemap.cache.leases import Lease
+from oncemap.cache.storage.requests import overlapping
 from oncemap.cluster.failure import Failure, WorkerError
 from oncemap.cluster.scheduler import MAX_CRASHES
 from oncemap.cluster.work import Turn
@@ -300,7 +301,7 @@ class StepWorker:
             0,
             progress.rows - len(skipped),
         }
-        with pickles_allowed(self._job.settings.allow_pickle):
+        with pickles_allowed(self._job.settings.allow_pickle), overlapping():
             return to_edit(progress.changes, None if self._step.options.keep_in_memory else self._cache, sorted(seams))
 
 
