@@ -13,7 +13,7 @@ from oncemap.cache.storage import locate
 from oncemap.cache.storage.local import stamp_of, unsettled_ns
 from oncemap.cache.store import Cache, Shelf
 
-InputKind = Literal["file", "folder", "status", "variable", "listing", "link", "directory"]
+InputKind = Literal["file", "folder", "status", "variable", "listing", "link", "directory", "private"]
 T = TypeVar("T")
 
 ABSENT = "absent"
@@ -34,6 +34,8 @@ class Input(Struct, frozen=True, array_like=True):
 
 
 def observe(kind: InputKind, name: str, earlier: Input | None = None) -> Input:
+    if kind == "private":
+        return Input(kind, name, _unknown())
     if kind == "directory":
         return Input(kind, name, key_of(os.getcwdb()))
     if kind == "variable" and name == ALL_NAMES:
@@ -61,8 +63,14 @@ def observe(kind: InputKind, name: str, earlier: Input | None = None) -> Input:
         if earlier is not None and earlier.stamp == stamp:
             return earlier
         return Input(kind, name, _digest_file(path, stamp), stamp)
-    except OSError:
-        return Input(kind, name, ABSENT)
+    except OSError as error:
+        is_refused = kind == "listing" and not isinstance(error, FileNotFoundError)
+        return Input(kind, name, _unknown() if is_refused else ABSENT)
+
+
+def _unknown() -> str:
+    """The digest of what cannot be looked at. It matches no other."""
+    return os.urandom(8).hex()
 
 
 @lru_cache(maxsize=4096)

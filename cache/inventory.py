@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple, TypeVar, cast, get_args
 
 from oncemap.cache.digest import digest_bytes
 from oncemap.cache.journal import Note, is_live
@@ -20,7 +20,8 @@ R = TypeVar("R")
 
 # Nothing else is ever touched.
 _OWN = re.compile(
-    r"(objects|blocks|steps|sources|history|runs|leases)/[0-9a-f]{2}/(\.)?([0-9a-f]{40})(?:\.arrow)?(?(2)\.[0-9a-f]{16}\.tmp)"
+    f"(objects|leases|{'|'.join(get_args(Shelf))})"
+    r"/[0-9a-f]{2}/(\.)?([0-9a-f]{40})(?:\.arrow)?(?(2)\.[0-9a-f]{16}\.tmp)"
 )
 # In MessagePack, a string of 40 characters. So records of any kind and version tell what they need.
 _DIGEST = re.compile(rb"\xd9\x28([0-9a-f]{40})")

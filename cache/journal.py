@@ -52,7 +52,7 @@ def is_live(run: Run, notes: list[Note]) -> bool:
     """`notes` are its own."""
     is_silent = time.time() - max(note.at for note in notes) > _SILENT_SECONDS
     is_visible = run.process.machine == this_process().machine
-    return all(note.key for note in notes) and not run.process.has_died() and (is_visible or not is_silent)
+    return all(note.key for note in notes) and not run.process.has_died(run.began) and (is_visible or not is_silent)
 
 
 @cache

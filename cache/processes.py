@@ -1,5 +1,6 @@
 """Names this process, so that another on the same machine can tell at once when it has died."""
 
+import math
 import os
 import socket
 from contextlib import suppress
@@ -7,19 +8,22 @@ from functools import cache
 
 from msgspec import Struct
 
+_CLOCK_SECONDS = 60.0  # by which the clock may have been set since
+
 
 class Process(Struct, frozen=True, array_like=True):
     machine: str
     pid: int
 
-    def has_died(self) -> bool:
-        """False where that cannot be seen from here."""
+    def has_died(self, alive_at: float = math.inf) -> bool:
+        """False where that cannot be seen from here. One that began after `alive_at` only has the same id."""
         if self.machine != _machine():
             return False
         import psutil
 
         try:
-            return psutil.Process(self.pid).status() == psutil.STATUS_ZOMBIE
+            process = psutil.Process(self.pid)
+            return process.status() == psutil.STATUS_ZOMBIE or process.create_time() > alive_at + _CLOCK_SECONDS
         except psutil.Error as error:
             # Where other users' processes are hidden, they can still be signalled.
             return isinstance(error, psutil.NoSuchProcess) and not psutil.pid_exists(self.pid)

@@ -17,7 +17,7 @@ _DEBRIS_SECONDS = 3600.0  # A draft that is this old belongs to a writer that di
 
 class Pruning(NamedTuple):
     steps: list[StoredStep]
-    entries: list[Entry]  # in the order in which to remove them
+    entries: list[Entry]
     bytes_left: int
 
     @property
@@ -65,8 +65,7 @@ def plan_pruning(inventory: Inventory, max_age: float | None, max_bytes: int | N
     if max_bytes is not None and total - freed > max_bytes:
         cutoff = now
     doomed |= dict.fromkeys(_leftovers(inventory, plain, min(cutoff, underway - _CLOCK_SECONDS), steps, now))
-    ordered = sorted(doomed, key=lambda entry: {"steps": 0, "objects": 2}.get(entry.kind, 1))
-    return Pruning(steps, ordered, total - sum(entry.file.size for entry in ordered))
+    return Pruning(steps, list(doomed), total - sum(entry.file.size for entry in doomed))
 
 
 def _leftovers(
@@ -93,5 +92,6 @@ def _leftovers(
 
 def remove(inventory: Inventory, entries: list[Entry]) -> None:
     """Manifests and records go before their objects, so that a stopped pruning leaves none that is hollow."""
-    for kinds in (("steps",), ("blocks", "sources", "history", "runs", "leases", "drafts"), ("objects",)):
-        inventory.each(inventory.cache.storage.remove, [entry.file.url for entry in entries if entry.kind in kinds])
+    for turn in range(3):
+        urls = [entry.file.url for entry in entries if {"steps": 0, "objects": 2}.get(entry.kind, 1) == turn]
+        inventory.each(inventory.cache.storage.remove, urls)

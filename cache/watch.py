@@ -1,6 +1,7 @@
 """Notices the files and environment variables that a user's function reads while it runs."""
 
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable, Collection, Iterator
@@ -14,6 +15,7 @@ from urllib.parse import unquote, urlsplit
 
 from oncemap.cache.fingerprint.origins import is_library_file
 from oncemap.cache.inputs import ALL_NAMES, Input, InputKind, observe
+from oncemap.cache.storage import public_url
 
 # The name under which the globals of a snapshot's functions hold their watcher.
 WATCHER_GLOBAL = "__oncemap_watcher__"
@@ -24,20 +26,17 @@ _EVENTS: dict[str, InputKind] = {
     "os.listdir": "folder",
     "os.scandir": "folder",
 }
-_DEVICES = ("/proc/", "/sys/", "/dev/")
+_DEVICE = re.compile("/proc/|/sys/|/dev/(?!shm/)")
 _NOT_FILE_NAMES = ("", ":memory:")
+_WRITING = os.O_WRONLY | os.O_TRUNC | os.O_EXCL
 # What these open is not data: modules, and source lines for warnings.
-_MACHINERY = (
-    "importlib._bootstrap",
-    "_frozen_importlib",
-    "zipimport",
-    "warnings",
-    "traceback",
-    "inspect",
-    "oncemap.cache",
+_MACHINERY = re.compile(
+    r"(importlib\._bootstrap|_frozen_importlib)(_external)?|zipimport|warnings|traceback|inspect|oncemap\.cache\..*"
 )
+# These call the user's function. The frames above them are the program's.
+_CALLERS = ("oncemap.steps.", "oncemap.sources.generator")
 # These look at a variable or a file's status on their caller's behalf.
-_GO_BETWEENS = ("os", "posixpath", "genericpath", "pathlib", "collections.abc", "_collections_abc")
+_GO_BETWEENS = ("os", "posixpath", "genericpath", "glob", "pathlib", "collections.abc", "_collections_abc")
 
 _running: dict[int, "Watcher"] = {}  # by thread
 _patching = threading.RLock()
@@ -55,6 +54,7 @@ class Watcher:
         # What a memoising function read also decides later calls, which read nothing.
         self._lasting: dict[tuple[InputKind, str], Input] = {}
         self._written: set[str] = set()
+        self._replaced: set[str] = set()  # Nothing is left of what these held before.
         self._outer: Watcher | None = None  # of a function that runs this one through a dataset of its own
         self._named: list[Input] | None = None
 
@@ -83,6 +83,8 @@ class Watcher:
         spies: list[tuple[Any, str, InputKind, int | str]] = (
             [
                 (os, "stat", "status", 0),
+                (os, "lstat", "status", 0),
+                (os, "access", "status", 0),
                 (os, "readlink", "link", 0),
                 (os, "getcwd", "directory", "."),
                 (environment, "__getitem__", "variable", 1),
@@ -117,16 +119,20 @@ class Watcher:
             if not (item.name in self._written and (item.kind == "status" or named.get(key) is item))
         ]
 
-    def note(self, kind: InputKind, name: str, lasting: bool, writing: bool) -> None:
+    def note(self, kind: InputKind, name: str, lasting: bool, flags: int = 0) -> None:
+        """`flags` are those that a file is opened with."""
         if self._outer is not None:
-            self._outer.note(kind, name, lasting, writing)
+            self._outer.note(kind, name, lasting, flags)
         if kind != "variable":
-            if name in _NOT_FILE_NAMES or name.startswith(_DEVICES) or is_library_file(name):
+            if name in _NOT_FILE_NAMES or _DEVICE.match(name) or is_library_file(name):
                 return
+            is_replaced = flags & os.O_TRUNC or (flags & os.O_EXCL and not _exists(name))
             name = _portable(name)
-            if writing:
+            if is_replaced:
+                self._replaced.add(name)
+            if flags & _WRITING:
                 self._written.add(name)
-            if name in self._written:
+            if flags & _WRITING or name in self._replaced:
                 return
         key = (kind, name)
         if key not in self._seen:
@@ -135,10 +141,13 @@ class Watcher:
             self._lasting[key] = self._seen[key]
 
 
-def note_listing(pattern: str, is_file: bool = False) -> None:
+def note_listing(pattern: str, is_file: bool = False, has_options: bool = False) -> None:
     """For a function that loads a dataset, whose files are not opened through Python."""
-    if watcher := _running.get(threading.get_ident()):
-        watcher.note("file" if is_file else "listing", pattern, lasting=False, writing=False)
+    if _running:
+        # A record holds no credentials, so a later run could not look again.
+        is_private = "://" in pattern and (has_options or public_url(pattern) != pattern)
+        kind: InputKind = "private" if is_private else "file" if is_file else "listing"
+        _tell(_stack_from(sys._getframe(1)), kind, public_url(pattern))
 
 
 def _portable(path: str) -> str:
@@ -146,24 +155,32 @@ def _portable(path: str) -> str:
     return "~/" + path.removeprefix(home) if path.startswith(home) else path
 
 
-def _report(frame: FrameType | None, kind: InputKind, name: Any, writing: bool = False) -> None:
-    if not isinstance(name, str | bytes | os.PathLike):
-        return
-    # Threads that the function starts are known by its code on their stack.
-    watcher = _running.get(threading.get_ident())
-    callers = []
-    while frame is not None:
-        module = str(frame.f_globals.get("__name__"))
-        if module.startswith(_MACHINERY) and module != __name__:
-            return
-        if module.startswith("oncemap.steps"):
-            break
-        watcher = watcher or frame.f_globals.get(WATCHER_GLOBAL)
-        callers.append(frame.f_code)
+def _report(frame: FrameType, kind: InputKind, name: Any, flags: int = 0) -> None:
+    if isinstance(name, str | bytes | os.PathLike):
+        stack = _stack_from(frame)
+        if not any(_MACHINERY.fullmatch(module) and module != __name__ for module in map(_module_of, stack)):
+            _tell(stack, kind, os.fsdecode(name), flags)
+
+
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _stack_from(frame: FrameType | None) -> list[FrameType]:
+    stack = []
+    while frame is not None and not _module_of(frame).startswith(_CALLERS):
+        stack.append(frame)
         frame = frame.f_back
-    if watcher is not None:
+    return stack
+
+
+def _tell(stack: list[FrameType], kind: InputKind, name: str, flags: int = 0) -> None:
+    # Threads that the function starts are known by its code on their stack.
+    watchers = [_running.get(threading.get_ident()), *(frame.f_globals.get(WATCHER_GLOBAL) for frame in stack)]
+    if watcher := next(filter(None, watchers), None):
+        callers = [frame.f_code for frame in stack]
         lasting = any(code in watcher.memoising or code.co_filename.endswith("linecache.py") for code in callers)
-        watcher.note(kind, os.fsdecode(name), lasting, writing)
+        watcher.note(kind, name, lasting, flags)
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
@@ -173,8 +190,7 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
             # The name may be a URI, and the latest commits may still be in the log beside the file.
             name = unquote(urlsplit(name).path) if str(name).startswith("file:") else os.fsdecode(name)
             _report(sys._getframe(1), kind, f"{name}-wal")
-        flags = arguments[2] if event == "open" else 0
-        _report(sys._getframe(1), kind, name, writing=bool(flags & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL)))
+        _report(sys._getframe(1), kind, name, flags=arguments[2] if event == "open" else 0)
 
 
 @cache
@@ -193,7 +209,7 @@ def _spying(owner: Any, attribute: str, kind: InputKind, argument: int | str) ->
     @wraps(original)
     def spy(*args: Any, **kwargs: Any) -> Any:
         frame: FrameType | None = sys._getframe(1)
-        while frame is not None and _is_go_between(str(frame.f_globals.get("__name__"))):
+        while frame is not None and _is_go_between(_module_of(frame)):
             frame = frame.f_back
         if frame is not None and WATCHER_GLOBAL in frame.f_globals:
             for name in [argument] if isinstance(argument, str) else args[argument : argument + 1]:

@@ -7,7 +7,8 @@ from typing import Any
 from oncemap.api.core import checked_datasets
 from oncemap.api.creating import Creating
 from oncemap.plan.mixing import STRATEGIES, Mix
-from oncemap.plan.reshape import Reshape, one_after_another, side_by_side
+from oncemap.plan.reshape import Reshape, one_after_another
+from oncemap.plan.zipping import side_by_side
 
 
 class Dataset(Creating):

@@ -9,6 +9,7 @@ from typing import Any, overload
 import pyarrow as pa
 
 from oncemap.api.core import Traits
+from oncemap.cache.storage import public_url
 from oncemap.dataset import Dataset, concatenate_datasets
 from oncemap.dataset_dict import DatasetDict
 from oncemap.plan.node import Node
@@ -170,7 +171,9 @@ class _Loader:
         files = [source for source in listing.sources if not is_metadata(source)]
         metadata = [] if format.drop_metadata else list(filter(is_metadata, listing.sources))
         if not files:
-            raise FileNotFoundError(f"There is no file for {format.name!r} in {', '.join(listing.patterns)}.")
+            raise FileNotFoundError(
+                f"There is no file for {format.name!r} in {public_url(', '.join(listing.patterns))}."
+            )
         parents = []
         if metadata:
             kind = format_of(metadata, metadata[0].url)

@@ -6,7 +6,8 @@ import re
 from oncemap.cache.storage import public_url
 
 _SECRET_NAME = re.compile(
-    r"(^|_)(SECRET|TOKEN|PASSWORD|PASSWD|(API|ACCESS|PRIVATE)_?KEY)(_ID|_KEY)?$",
+    r"SECRET(?!S?_(FILE|PATH|NAME|DIR)$)|PASSW(OR)?D(?!_(FILE|PATH)$)|_PWD$|(^|_)TOKEN(_ID|_KEY|_\d+)?$|APIKEY"
+    r"|(?<!SORT)(?<!JOIN)(?<!GROUP)(?<!PRIMARY)(?<!PARTITION)(?<!TEXT)(?<!LABEL)_KEY(_ID)?$|(ACCESS|PRIVATE)KEY",
     re.IGNORECASE,
 )
 # Shorter values are more likely ordinary words that merely occur in the text.

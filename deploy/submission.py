@@ -13,7 +13,10 @@ from oncemap.deploy.credentials import is_secret_name, without_secrets
 from oncemap.deploy.errors import CommandError
 
 # Where credentials are usually kept. Ray adds .git, virtual environments, and what .gitignore and .rayignore name.
-_NEVER_UPLOADED = (".env", ".env.*", ".aws", ".cache", ".netrc", ".ray", ".ssh")
+_NEVER_UPLOADED = (
+    *(".env", ".env.*", ".envrc", ".git-credentials", ".netrc", ".pypirc"),
+    *(".aws", ".cache", ".config", ".docker", ".kube", ".ray", ".ssh"),
+)
 _KEEP_ON_NODES = "Whoever can list jobs would see it. Give it to the nodes instead, as a variable, a file or a role."
 
 

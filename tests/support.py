@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import textwrap
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlencode
 from urllib.request import urlopen
@@ -35,6 +36,13 @@ class Calls:
         count = os.path.getsize(self.path)
         os.unlink(self.path)
         return count
+
+
+def is_there(path):
+    """In a way that the cache does not see, to stand for a service that is up or down."""
+    with suppress(FileNotFoundError):
+        return bool(os.statvfs(path))
+    return False
 
 
 class Proxy:

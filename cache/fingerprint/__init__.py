@@ -1,5 +1,6 @@
 """Structural fingerprints: equal for code and values that give equal results, in any process."""
 
+from oncemap.cache.fingerprint import libraries  # noqa: F401  # It registers its rules.
 from oncemap.cache.fingerprint.result import Fingerprint, FingerprintError, Part
 from oncemap.cache.fingerprint.rules import register_fingerprint
 from oncemap.cache.fingerprint.walker import examine

@@ -115,12 +115,17 @@ def content_of(cell: CellType) -> Any:
         return Unbound
 
 
+def class_attribute(kind: type, name: str) -> Any:
+    """As it is stored, so that no descriptor runs."""
+    return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), Unbound)
+
+
 def plain_member(value: Any, access: Access) -> Any:
     """The member that `access` finds if no code runs to find it, or else Unbound."""
     kind: Any = type(value)
     if access.is_item:
         return value.get(access.key, Unbound) if kind is dict else Unbound
-    on_class = next((vars(base)[access.key] for base in kind.__mro__ if access.key in vars(base)), None)
+    on_class = class_attribute(kind, access.key)
     is_record = type_names(kind)[0] in _RECORD_TYPES or (
         not library_version(kind.__module__)
         and kind.__getattribute__ is object.__getattribute__

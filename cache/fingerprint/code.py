@@ -15,6 +15,7 @@ from oncemap.cache.fingerprint.bytecode import VARIABLE_LOADS, Access, Op, Scope
 # *args, **kwargs, generator, coroutine, iterable coroutine, async generator
 _MEANINGFUL_FLAGS = 0x04 | 0x08 | 0x20 | 0x80 | 0x100 | 0x200
 _FRAME_READERS = ("locals", "vars", "eval", "exec")
+_FRAME_ATTRIBUTE = "f_locals"
 _QUOTED_NAME = re.compile(r"(?<![\w@])@([^\W\d]\w*)")
 
 
@@ -86,6 +87,7 @@ class _Summariser:
             self._refer(Reference("global", name, ()))
         variables = [name for _, name in self._variables]
         reads_frame = any(ref.kind == "global" and ref.source in _FRAME_READERS for ref in self._references)
+        reads_frame |= _FRAME_ATTRIBUTE in self.summary.attributes
         return [variables] if reads_frame or not set(quoted).isdisjoint(variables) else []
 
     def _canonical(self, scope: Scope) -> list[Any]:

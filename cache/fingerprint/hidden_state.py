@@ -13,7 +13,7 @@ from operator import is_
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
-from oncemap.cache.fingerprint.bindings import Unbound, cells, content_of, is_user_module
+from oncemap.cache.fingerprint.bindings import Unbound, cells, class_attribute, content_of, is_user_module
 from oncemap.cache.fingerprint.bytecode import Op, Scope, is_captured, scopes
 from oncemap.cache.fingerprint.result import Fingerprint
 from oncemap.cache.fingerprint.rules import type_names
@@ -162,7 +162,7 @@ def _uses_in(function: FunctionType, scope: Scope, receiver: Any) -> Iterator[tu
             continue
         while ops[at].name == "LOAD_ATTR" and not isinstance(value, _CONTAINERS):
             owner, name = _holder(value), ops[at].arg
-            value, at = getattr(value, "__dict__", {}).get(name, _class_attribute(value, name)), at + 1
+            value, at = getattr(value, "__dict__", {}).get(name, class_attribute(type(value), name)), at + 1
         if ops[at].name == "STORE_ATTR":
             yield (id(_holder(value)), ops[at].arg), _Use(_How.ASSIGN, scope, index)
         elif ops[index - 1][:2] in _ATTRIBUTE_TESTS and ops[at].name == "LOAD_CONST":
@@ -176,10 +176,6 @@ def _uses_in(function: FunctionType, scope: Scope, receiver: Any) -> Iterator[tu
 
 def _holder(value: Any) -> Any:
     return vars(value) if is_user_module(value) else value
-
-
-def _class_attribute(value: Any, name: str) -> Any:
-    return next((vars(base)[name] for base in type(value).__mro__ if name in vars(base)), Unbound)
 
 
 def _is_in_place(op: Op) -> bool:
@@ -244,11 +240,18 @@ def _fills_a_memo(write: _Use, uses: list[_Use], tests: list[_Use]) -> bool:
     return any(guard.at == write.at or _can_skip(guard, write) for guard in guards)
 
 
+def _jumps_if_set(test: Op, jump: Op) -> bool:
+    is_negated = test[:2] in (("CONTAINS_OP", 1), ("IS_OP", 0))  # `not in`, `is`
+    return jump.name.endswith(("IF_NOT_NONE", "IF_FALSE" if is_negated else "IF_TRUE"))
+
+
 def _can_skip(guard: _Use, write: _Use) -> bool:
     if guard.scope.code is not write.scope.code or guard.at >= write.at:
         return False
     between = write.scope.ops[guard.at : write.at]
-    first_jump = next((op for op in between if op.is_jump), None)
-    if first_jump is not None and first_jump.arg > write.at:
-        return True
+    if (at := next((at for at, op in enumerate(between) if op.is_jump), None)) is not None:
+        if between[at].arg > write.at:
+            return True
+        if _jumps_if_set(between[at - 1], between[at]):
+            return False
     return any(op.name in ("RETURN_VALUE", "PUSH_EXC_INFO", "JUMP_BACKWARD") for op in between)

@@ -4,14 +4,15 @@ import os
 import re
 import sys
 from functools import cache
-from importlib.machinery import EXTENSION_SUFFIXES
+from importlib.machinery import EXTENSION_SUFFIXES, PathFinder
 from importlib.util import find_spec
 from typing import Any
 
 from oncemap.cache.digest import digest_bytes, digest_stream
 
 PYTHON = f"python {sys.version_info.major}.{sys.version_info.minor}"
-# These wrap users' functions, and so are in keys. A release that leaves their results alone must leave the keys too.
+# These wrap users' functions, and so are in keys: by their module, their name and this version. Raise it only where
+# their results change.
 _WRAPPERS = re.compile(r"oncemap\.(steps\.|api\.(mapping|elements|ordering)|dataset_dict|transforms|adapters|nests)")
 _WRAPPERS_VERSION = "0.1.0"
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
@@ -29,11 +30,27 @@ def library_version(module_name: str | None) -> str | None:
     top = module_name.partition(".")[0]
     if top == "oncemap":
         return f"oncemap {_WRAPPERS_VERSION if _WRAPPERS.match(module_name) else sys.modules[top].__version__}"
-    location = _location(module_name) or _location(top)
+    location = _nearest_location(module_name)
     if location is None:
         built_in = top in sys.stdlib_module_names or top in sys.builtin_module_names
         return PYTHON if built_in else None
     return _version_at(location, top)
+
+
+def is_namespace(module_name: str) -> bool:
+    """Such as `google.cloud`, whose members come from several distributions."""
+    return os.path.isdir(_nearest_location(module_name) or "")
+
+
+def _nearest_location(name: str) -> str | None:
+    """Of a module that may not be imported yet, or else of the package that it would be in."""
+    top, *parts = name.split(".")
+    location = _location(name) or _location(top)
+    for part in parts:
+        if not (location and os.path.isdir(location) and (spec := PathFinder.find_spec(part, [location]))):
+            break
+        location = spec.origin or os.path.join(location, part)
+    return location
 
 
 def _location(name: str) -> str | None:
@@ -75,7 +92,7 @@ def _distribution_version(root: str, top: str, relative: str) -> str | None:
     # importlib.metadata.packages_distributions() takes longer than a whole cache hit.
     names = _distributions(root)
     namesakes = [name for name in names if name.partition("-")[0].lower() == top.lower()]
-    needle = b"\n" + os.fsencode(relative)
+    needle = b"\n" + os.fsencode(relative) + b"/" * os.path.isdir(os.path.join(root, relative))
     for name in namesakes + names:
         files = _listed_files(root, name)
         if needle in files:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
 
-from oncemap.cache.digest import digest_bytes
 from oncemap.cache.fingerprint.origins import is_library_name
 
 T = TypeVar("T")
@@ -72,7 +71,7 @@ def _hook_for(kind: type) -> Callable[[Any], object] | None:
     return next(registered, None) or getattr(kind, "__fingerprint__", None)
 
 
-def _rule(*names: str) -> Callable[[Rule], Rule]:
+def rule(*names: str) -> Callable[[Rule], Rule]:
     def add(rule: Rule) -> Rule:
         _BUILT_IN.update(dict.fromkeys(names, rule))
         return rule
@@ -80,19 +79,19 @@ def _rule(*names: str) -> Callable[[Rule], Rule]:
     return add
 
 
-@_rule(
+@rule(
     *LOCKS, *PROGRESS_BARS, "logging.Logger", "logging.LoggerAdapter", "loguru._logger.Logger", "rich.console.Console"
 )
 def _stateless(value: Any) -> Essence:
     return ()
 
 
-@_rule("_io._IOBase", "io.IOBase")
+@rule("_io._IOBase", "io.IOBase")
 def _standard_stream(stream: Any) -> Essence | None:
     return () if stream in (sys.stdout, sys.stderr) else None
 
 
-@_rule("os._Environ")
+@rule("os._Environ")
 def _environment(environment: Any) -> Essence | None:
     # The variables that are read count as inputs; the others do not count.
     return (Named("os", "environ"),) if environment is os.environ else None
@@ -105,7 +104,7 @@ def global_generator(value: object) -> str | None:
     return "numpy.random" if value is getattr(sys.modules.get("numpy.random.mtrand"), "_rand", ...) else None
 
 
-@_rule("builtins.method", "builtins.builtin_function_or_method")
+@rule("builtins.method", "builtins.builtin_function_or_method")
 def _method(method: Any) -> Essence:
     owner = method.__self__
     if module := global_generator(owner):
@@ -121,177 +120,80 @@ def is_single_dispatch(function: Any) -> bool:
     return bool(function.__code__.co_qualname == "singledispatch.<locals>.wrapper")
 
 
-@_rule("builtins.function")
+@rule("builtins.function")
 def _single_dispatch(function: Any) -> Essence | None:
     return (dict(function.registry),) if is_single_dispatch(function) else None
 
 
-@_rule("functools._lru_cache_wrapper")
+@rule("functools._lru_cache_wrapper")
 def _memoised(wrapper: Any) -> Essence:
     if is_library_name(wrapper):
         return (Named(wrapper.__module__, wrapper.__qualname__),)
     return (wrapper.__wrapped__,)
 
 
-@_rule("builtins.staticmethod", "builtins.classmethod")
+@rule("builtins.staticmethod", "builtins.classmethod")
 def _decorated_method(method: Any) -> Essence:
     return (type(method), method.__func__)
 
 
-@_rule("builtins.property")
+@rule("builtins.property")
 def _property(value: Any) -> Essence:
     return (type(value), value.fget, value.fset, value.fdel)
 
 
-@_rule("functools.cached_property")
+@rule("functools.cached_property")
 def _cached_property(value: Any) -> Essence:
     return (value.func,)
 
 
-@_rule("builtins.mappingproxy", "weakref.WeakKeyDictionary", "weakref.WeakValueDictionary")
+@rule("builtins.mappingproxy", "weakref.WeakKeyDictionary", "weakref.WeakValueDictionary")
 def _mapping_view(mapping: Any) -> Essence:
     return (dict(mapping),)
 
 
-@_rule("builtins.dict_keys", "builtins.dict_values", "builtins.dict_items")
+@rule("builtins.dict_keys", "builtins.dict_values", "builtins.dict_items")
 def _dict_view(view: Any) -> Essence:
     return (list(view),)
 
 
-@_rule("weakref.ReferenceType")
+@rule("weakref.ReferenceType")
 def _weak_reference(reference: Any) -> Essence:
     return (reference(),)
 
 
-@_rule("_thread._local")
+@rule("_thread._local")
 def _thread_local(local: Any) -> Essence:
     return (type(local), vars(local))
 
 
-@_rule("builtins.memoryview")
+@rule("builtins.memoryview")
 def _memory(view: Any) -> Essence:
     return (view.format, view.shape, view.tobytes())
 
 
-@_rule("_struct.Struct")
+@rule("_struct.Struct")
 def _struct(packer: Any) -> Essence:
     return (packer.format,)
 
 
-@_rule("enum.Enum")
+@rule("enum.Enum")
 def _enum_member(member: Any) -> Essence:
     state = {name: value for name, value in vars(member).items() if name != "_inverted_"}
     return (type(member), state)
 
 
-@_rule("dataclasses.Field")
+@rule("dataclasses.Field")
 def _dataclass_field(field: Any) -> Essence:
     kept = {name: getattr(field, name) for name in field.__slots__ if name != "type"}
     return (kept, IfMentioned(("type",), lambda: field.type, True))
 
 
-@_rule("typing.TypeVar", "typing.ParamSpec", "typing.TypeVarTuple", "typing.NewType")
+@rule("typing.TypeVar", "typing.ParamSpec", "typing.TypeVarTuple", "typing.NewType")
 def _type_variable(variable: Any) -> Essence:
     return (variable.__name__, getattr(variable, "__supertype__", None))
 
 
-@_rule("typing.ForwardRef")
+@rule("typing.ForwardRef")
 def _forward_reference(reference: Any) -> Essence:
     return (reference.__forward_arg__,)
-
-
-@_rule("pydantic._internal._decorators.Decorator")
-def _pydantic_decorator(decorator: Any) -> Essence:
-    # Its `cls_ref` holds an address.
-    return (decorator.cls_var_name, decorator.func, decorator.info)
-
-
-@_rule("pydantic._internal._validate_call.ValidateCallWrapper")
-def _pydantic_call(wrapper: Any) -> Essence:
-    return (wrapper.function, wrapper.config_wrapper.config_dict, wrapper.validate_return)
-
-
-@_rule("sklearn.base.BaseEstimator")
-def _estimator(estimator: Any) -> Essence:
-    # A text vectorizer remembers the address of its stop words.
-    return (
-        type(estimator),
-        {name: value for name, value in estimator.__getstate__().items() if name != "_stop_words_id"},
-    )
-
-
-@_rule("numpy.ndarray")
-def _numpy_array(array: Any) -> Essence | None:
-    numpy = sys.modules["numpy"]
-    if type(array) not in (numpy.ndarray, numpy.memmap):
-        return None
-    if array.dtype.hasobject:
-        return (array.dtype, array.shape, array.ravel().tolist())
-    return (array.dtype, array.shape, _digest_array(array))
-
-
-def _digest_array(array: Any) -> str:
-    flat = sys.modules["numpy"].ascontiguousarray(array).reshape(-1)
-    return digest_bytes(flat.view("uint8") if flat.nbytes else b"")
-
-
-@_rule("torch.Tensor")
-def _torch_tensor(tensor: Any) -> Essence | None:
-    torch = sys.modules["torch"]
-    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta:
-        return None
-    flat = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous().reshape(-1)
-    content = _digest_array(flat.view(torch.uint8).numpy()) if flat.numel() else ""
-    # The device's number is left out: which GPU holds a model does not change its results.
-    kind = (str(tensor.dtype), tuple(tensor.shape), tensor.device.type, tensor.requires_grad)
-    return (type(tensor), kind, content, vars(tensor))
-
-
-@_rule("torch.storage.TypedStorage", "torch.storage.UntypedStorage")
-def _torch_storage(storage: Any) -> Essence:
-    # Pickle names a storage by its address.
-    torch = sys.modules["torch"]
-    raw = getattr(storage, "_untyped_storage", storage)
-    content = torch.empty(0, dtype=torch.uint8, device=raw.device).set_(raw)
-    return (str(getattr(storage, "dtype", "")), content)
-
-
-@_rule("pyarrow.lib.Buffer")
-def _arrow_buffer(buffer: Any) -> Essence:
-    return (digest_bytes(buffer) if buffer.size else "",)
-
-
-@_rule("pandas.DataFrame", "pandas.core.frame.DataFrame")
-def _pandas_frame(frame: Any) -> Essence:
-    # Pickle shows how pandas groups the columns in memory, which changes with use.
-    return (type(frame), frame.columns, frame.index, [column.array for _, column in frame.items()], frame.attrs)
-
-
-def _without(state: dict[str, Any], where_from: tuple[str, ...], scratch: tuple[str, ...] = ()) -> Essence:
-    """Leaves out where a pretrained object was loaded from, unless the code asks for that."""
-    dropped = {name: value for name, value in state.items() if name in where_from or name.endswith("_file")}
-    kept = {name: state[name] for name in sorted(state) if name not in dropped and name not in scratch}
-    return (kept, IfMentioned((*where_from, *dropped), lambda: dropped))
-
-
-@_rule("transformers.tokenization_utils_base.PreTrainedTokenizerBase")
-def _transformers_tokenizer(tokenizer: Any) -> Essence:
-    state = dict(tokenizer.__getstate__())
-    described: list[Any] = [type(tokenizer)]
-    if hasattr(state.get("_tokenizer"), "to_str"):
-        backend = state.pop("_tokenizer")
-        # Each call sets the padding and truncation, which come first, from its own arguments.
-        last_call, marker, rest = backend.to_str().partition('"added_tokens":')
-        described += [type(backend), marker + rest if marker else last_call]
-        described.append(IfMentioned(("backend_tokenizer", "_tokenizer"), lambda: last_call))
-        if isinstance(state.get("_vocab"), dict):
-            state["_vocab"] = IfMentioned(("_vocab",), lambda: sorted(tokenizer._vocab.items()))
-    where_from = ("name_or_path", "is_local", "local_files_only", "files_loaded")
-    described += _without(state.pop("init_kwargs", {}), where_from, ("vocab", "merges", "token"))
-    scratch = ("deprecation_warnings", "_in_target_context_manager", "cache", "verbose")
-    return (*described, *_without(state, where_from, scratch))
-
-
-@_rule("transformers.configuration_utils.PreTrainedConfig", "transformers.modeling_utils.PreTrainedModel")
-def _transformers_model(model: Any) -> Essence:
-    return (type(model), *_without(vars(model), ("name_or_path", "_name_or_path", "_commit_hash")))

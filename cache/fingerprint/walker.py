@@ -30,7 +30,7 @@ from oncemap.cache.fingerprint.bindings import (
 )
 from oncemap.cache.fingerprint.classes import class_content
 from oncemap.cache.fingerprint.code import summarise
-from oncemap.cache.fingerprint.origins import is_library_name, library_version
+from oncemap.cache.fingerprint.origins import is_library_name, is_namespace, library_version
 from oncemap.cache.fingerprint.result import Fingerprint, FingerprintError, Part
 
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
@@ -81,6 +81,7 @@ class Walker:
     def __init__(self, in_full: bool = False) -> None:
         self._in_full = in_full
         self._library_depth = 0  # of library objects around the value in hand
+        self._wrapper_depth = 0  # of those that are ours, and hold the user's values
         self.found = Fingerprint()
         self.trail: list[str] = []
         self._hasher = Hasher()
@@ -93,8 +94,7 @@ class Walker:
 
     def walk(self, value: object, label: str) -> None:
         self.trail = [label]
-        if isinstance(value, str | PurePath):
-            self.found.paths.add(str(value))
+        self._note_paths([value])
         with self._part(None if isinstance(value, FunctionType) else label):
             self.visit(value)
         while self._pending or self._take_optional() or self._take_dynamic_imports():
@@ -116,6 +116,7 @@ class Walker:
         if label is not None:
             self.trail.append(label)
         if kind is tuple:
+            self._note_paths(value)
             self._visit_items("tuple", value)
         elif kind is rules.IfMentioned:
             self._optional.append((value, [*self.trail]))
@@ -136,6 +137,11 @@ class Walker:
         if label is not None:
             self.trail.pop()
 
+    def _note_paths(self, values: Collection[Any]) -> None:
+        """Arguments, defaults, attributes and settings may name a file. Lists are more likely data."""
+        if len(values) <= _MAX_NOTED_STRINGS and self._library_depth == self._wrapper_depth:
+            self.found.paths.update(str(value) for value in values if isinstance(value, str | PurePath))
+
     def _emit(self, plain: Any) -> None:
         # marshal keeps 1, 1.0 and True apart. Version 2 does not follow object identity.
         self._hasher.write(marshal.dumps(plain, 2))
@@ -145,8 +151,9 @@ class Walker:
         self._emit(["link"])
 
     def _library(self, module: str, name: str) -> None:
-        version = library_version(module)
         dotted = f"{module}.{name}".rstrip(".")
+        module = dotted if is_namespace(module) else module
+        version = library_version(module)
         self.found.library_names.add(dotted)
         self._emit(["library", dotted])
         # Cython's own classes name a module that is not installed.
@@ -177,10 +184,13 @@ class Walker:
             except Exception as error:
                 raise FingerprintError.at(self.trail, value, "send" if self._in_full else "hash", error) from None
             self._emit(["object", len(essence)])
+            is_wrapper = is_foreign and kind.__module__.startswith("oncemap.")
             self._library_depth += is_foreign
+            self._wrapper_depth += is_wrapper
             for item in essence:
                 self._visit_state(item)
             self._library_depth -= is_foreign
+            self._wrapper_depth -= is_wrapper
 
     def _visit_state(self, item: Any) -> None:
         # Rules and __reduce__ make their containers anew or hand out the object's own: identity says nothing.
@@ -214,6 +224,7 @@ class Walker:
         self._library_depth += attributes
         self._visit_items("keys", list(mapping))
         self._library_depth -= attributes
+        self._note_paths(mapping.values())
         if self._emit_if_plain("values", list(mapping.values())):
             return
         for key, item in list(mapping.items()):
@@ -334,8 +345,7 @@ class Walker:
             name += str(path[0])
             self.trail.append(str(path[0]).lstrip("."))
             value, path = inner, path[1:]
-        if isinstance(value, str | PurePath):
-            self.found.paths.add(str(value))
+        self._note_paths([value])
         self._emit([tuple(access) for access in path])
         is_definition = isinstance(value, type | FunctionType) or id(value) in self._seen
         with self._part(None if is_definition else name, value):
@@ -345,6 +355,7 @@ class Walker:
     def _take_optional(self) -> bool:
         """Adds what counts only because some code mentions it. That may bring in more code."""
         found = self.found
+        # A chat template's `tools=` reads the docstrings and annotations of functions.
         found.introspects = "tools" in found.words or any(
             name.startswith(_INTROSPECTION) for name in found.library_names
         )

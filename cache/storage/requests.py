@@ -129,7 +129,7 @@ def at_once(send: Callable[[T], R], items: Sequence[T]) -> list[R]:
 @contextmanager
 def overlapping() -> Iterator[None]:
     """Within it, `soon` does not wait. Its end does, and raises the first failure."""
-    token = _unfinished.set(unfinished := deque())
+    token = _unfinished.set(unfinished := deque[tuple[Any, int]]())
     try:
         yield
     finally:

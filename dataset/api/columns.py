@@ -11,7 +11,8 @@ import pyarrow as pa
 from oncemap.api.core import Names, names_of
 from oncemap.api.writing import Writing
 from oncemap.plan import columns
-from oncemap.plan.reshape import EachPart, Reshape, side_by_side
+from oncemap.plan.reshape import EachPart, Reshape
+from oncemap.plan.zipping import side_by_side
 from oncemap.sources.memory import columns_to_table, from_table
 from oncemap.steps.op import Work
 from oncemap.steps.step import RunOptions
@@ -43,7 +44,12 @@ class ChangingColumns(Writing):
 
     def flatten(self, new_fingerprint: str | None = None, max_depth: int = 16) -> Self:
         """Turns each member of a struct into a column, named "struct.member"."""
-        return self._transform(EachPart(partial(columns.flatten, max_depth)))
+        shown = self._traits.format.columns
+        result = self._transform(EachPart(partial(columns.flatten, max_depth)))
+        if shown is None:
+            return result
+        members = (name for name in result._schema.names if f"{name}.".startswith(tuple(f"{each}." for each in shown)))
+        return result._with(format=replace(self._traits.format, columns=tuple(members)))
 
     def add_column(self, name: str, column: Any, new_fingerprint: str | None = None, feature: Any = None) -> Self:
         """`column` is a list or an array, with a value for each row."""

@@ -41,7 +41,7 @@ class Core:
         self._node, self._traits = node, traits or Traits()
         self._rows: Rows | None = None
         self._exported_to: str | None = None
-        self._first_epoch = node
+        self._node_at_epoch_0 = node
         self._epoch: SupportsInt = 0
         if node.is_endless:
             self._traits = replace(self._traits, is_lazy=True)
@@ -139,7 +139,7 @@ class Core:
         return object.__new__, (type(self),), {**vars(self), "_rows": None}
 
     def __fingerprint__(self) -> object:
-        return self._content.identity, self._traits.format
+        return self._content.identity, self._traits.format, *self._traits.seeds
 
 
 def checked_datasets(datasets: Sequence[D]) -> Sequence[D]:

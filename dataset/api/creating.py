@@ -12,7 +12,7 @@ from oncemap.api.training import Training
 from oncemap.plan.node import Node
 from oncemap.plan.reshape import Reshape, counting
 from oncemap.settings import PathLike, Settings
-from oncemap.sources import memory
+from oncemap.sources import memory, storing
 from oncemap.sources.generator import GeneratorOp, shards_of
 from oncemap.steps.function import StudiedFunction
 from oncemap.steps.step import RunOptions
@@ -89,10 +89,11 @@ class Creating(Training):
         """From a function that yields dicts. It is cached by its code and the files that it reads, like a map.
 
         Args:
+            keep_in_memory: Neither reads the cache nor writes to it.
             gen_kwargs: Keyword arguments for the function.
             num_proc: If above 1, the function is called once for each item of the lists in `gen_kwargs`, with a
                 list of that item, and the calls are cached and run apart.
-            fingerprint: Like `version` in `map`.
+            fingerprint: Like `new_fingerprint` in `map`.
             streaming: Gives a lazy dataset, which runs the generator in this process as it is read, uncached.
         """
         settings, keywords = Settings.current(cache_dir), dict(gen_kwargs or {})
@@ -100,9 +101,9 @@ class Creating(Training):
         functions = [StudiedFunction(generator, each, fingerprint, depends_on, settings) for each in shards]
         for function in functions if streaming else ():
             function.freeze(False)
-        return cls(Node(GeneratorOp(functions, settings, num_proc)), Traits(cache_dir, streaming))._with_features(
-            features
-        )
+        # A function that this one runs in has to see what it reads.
+        op = GeneratorOp(functions, settings, num_proc, is_stored=not (keep_in_memory or settings.is_nested))
+        return cls(Node(op), Traits(cache_dir, streaming))._with_features(features)
 
     @classmethod
     def from_parquet(cls, path_or_paths: Any, split: Any = None, features: Any = None, **options: Any) -> Any:
@@ -151,8 +152,8 @@ class Creating(Training):
         settings = Settings.current()
         settings.cache.prepare()
         store = ObjectStore(settings.address)
-        stored = store.get([store.submit(partial(memory.store_table, settings.cache), table) for table in tables])
-        return cls._of(memory.from_parsed([block for blocks in stored for block in blocks], settings.cache))
+        stored = store.get([store.submit(partial(storing.store_table, settings.cache), table) for table in tables])
+        return cls._of(storing.from_parsed([block for blocks in stored for block in blocks], settings.cache))
 
     @classmethod
     def from_ray(cls, dataset: Any) -> Self:

@@ -10,7 +10,7 @@ from oncemap.api.mapping import limit_of, method_of
 from oncemap.api.ordering import Ordering
 from oncemap.elements import as_elements
 from oncemap.formats import Format
-from oncemap.plan import grouping, reshape
+from oncemap.plan import batching, grouping, reshape, zipping
 from oncemap.plan.reshape import EachPart, Reshape
 from oncemap.steps.elementwise import ElementCalling, unpacking_if_needed
 from oncemap.steps.function import name_of
@@ -23,7 +23,7 @@ _METHODS = ("random_map", "map_with_index", "flat_map", "map", "filter")
 
 
 class TransformingElements(Ordering):
-    """The methods that take a function also take `version`, `depends_on`, `stateful` and `num_proc`, as `map` does."""
+    """Methods that take a function also take `map`'s version, new_fingerprint, depends_on, stateful and num_proc."""
 
     def seed(self, seed: int) -> Self:
         """Seeds the random maps and shuffles that follow. Each gets a seed of its own, as in Grain."""
@@ -86,10 +86,14 @@ class TransformingElements(Ordering):
             batch_fn: Makes a batch from the list of its elements.
         """
         if not isinstance(by_column, bool | None):
+            if batch_fn is not None or drop_last_batch or drop_remainder:
+                raise ValueError(
+                    "Batches by_column have no fixed size to drop, and no batch_fn. Map over them instead."
+                )
             return self._transform(Reshape(partial(grouping.by_column, names_of(by_column))))
         at_least(1, batch_size=batch_size)
         in_batches = Reshape(
-            partial(reshape.batched, batch_size or 1, bool(by_column or drop_last_batch or drop_remainder))
+            partial(batching.batched, batch_size or 1, bool(by_column or drop_last_batch or drop_remainder))
         )
         if batch_fn is None and not self._traits.holds_elements:
             return self._transform(in_batches)
@@ -133,13 +137,13 @@ class TransformingElements(Ordering):
             for each in members
         )
         return first._transform(
-            Reshape(partial(reshape.zipped, names), all), *rest, holds_elements=True, format=Format()
+            Reshape(partial(zipping.zipped, names), all), *rest, holds_elements=True, format=Format()
         )
 
     def enumerate(self, start: int = 0) -> Self:
         """Tuples of a count and the element."""
         counts = partial(reshape.counting, range(start, start + _ENDLESS_COUNT), _ENDLESS_COUNT)
-        numbered = Reshape(lambda stream: reshape.zipped(None, counts(), stream))
+        numbered = Reshape(lambda stream: zipping.zipped(None, counts(), stream))
         return self._as_given()._transform(numbered, holds_elements=True, format=Format())
 
     def scan(self, initial_state: Any, scan_func: Callable[[Any, Any], tuple[Any, Any]], **options: Any) -> Self:
@@ -255,8 +259,9 @@ def _work(
     name: str,
     *,
     version: str | None = None,
+    new_fingerprint: str | None = None,
     depends_on: Any = None,
     stateful: bool | None = None,
     num_proc: int | None = None,
 ) -> Work:
-    return Work(function, {}, version, depends_on, stateful, RunOptions(num_proc), name)
+    return Work(function, {}, version, depends_on, stateful, RunOptions(num_proc), name, new_fingerprint)

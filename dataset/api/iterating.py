@@ -10,7 +10,8 @@ from oncemap.cache.store import MissingObjectError
 from oncemap.elements import ELEMENT
 from oncemap.formats import Format
 from oncemap.frames import hide_own_frames
-from oncemap.plan.reshape import Reshape, in_whole_batches
+from oncemap.plan.batching import in_whole_batches
+from oncemap.plan.reshape import Reshape
 from oncemap.plan.sequences import strided
 from oncemap.pytorch import as_stream_class, set_shared, stream_worker
 from oncemap.reader import SHARED_READER_BYTES
@@ -33,7 +34,7 @@ class Iterating(ChoosingFormat):
         worker, workers = stream_worker() if self._traits.is_lazy and not self._settings.is_nested else (0, 1)
         if self._traits.is_lazy:
             # In a persistent worker, another process may have set it.
-            self._node = self._first_epoch.at_epoch(int(self._epoch), keeps_eager=True)
+            self._node = self._node_at_epoch_0.at_epoch(int(self._epoch), keeps_eager=True)
         own = self._then(Reshape(partial(strided, worker, workers))) if workers > 1 else self
         for rows in own._row_lists():
             yield from rows
@@ -42,7 +43,7 @@ class Iterating(ChoosingFormat):
         """A lazy dataset shuffles and draws as in that epoch of a `repeat`, from now on. Trainer calls it."""
         at_least(0, epoch=epoch)
         if self._traits.is_lazy:
-            self._node = self._first_epoch.at_epoch(int(epoch), keeps_eager=True)
+            self._node = self._node_at_epoch_0.at_epoch(int(epoch), keeps_eager=True)
             self._epoch = set_shared(self._epoch, int(epoch))
 
     def _row_lists(self) -> Iterator[list[Any]]:

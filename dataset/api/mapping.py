@@ -10,7 +10,8 @@ from oncemap.api.core import Names, at_least, names_of
 from oncemap.cache.storage import full_name
 from oncemap.cluster.work import Resources
 from oncemap.elements import ELEMENT
-from oncemap.plan.reshape import Reshape, as_one_block, in_whole_batches
+from oncemap.plan.batching import as_one_block, in_whole_batches
+from oncemap.plan.reshape import Reshape
 from oncemap.settings import PathLike
 from oncemap.sizes import parse_size
 from oncemap.steps.assemble import MapAssembly
@@ -87,11 +88,12 @@ class MappingRows(ChangingColumns):
             fn_kwargs: Keyword arguments for the function.
             num_proc: The most tasks that run at once. It never changes the result.
             suffix_template: Has no effect, since `cache_file_name` is one file.
-            new_fingerprint: Another name for `version`.
+            new_fingerprint: Like `version`, but the same for a function of any name.
             desc: The progress bar's label.
             try_original_type: Lets a rewritten column keep its old type, if that changes no value.
             on_mixed_types: "use_json" stores mixed types as JSON; None refuses them.
-            version: Stands for the function and all that it captures, so that edits do not recompute.
+            version: With the function's name, stands for its code and all that it captures, so that edits do not
+                recompute.
             depends_on: Paths, URLs or values that decide the result but that the function's code does not show.
             stateful: Whether a row's result depends on earlier rows. By default this is read from the code.
             num_parallel_calls: tf.data's name for `num_proc`; -1 is no limit.
@@ -125,15 +127,8 @@ class MappingRows(ChangingColumns):
             max_retries=max_retries,
             timeout=timeout,
         )
-        version = new_fingerprint if version is None else version
-        work = Work(
-            _change_nothing if function is None else function,
-            dict(fn_kwargs or {}),
-            version,
-            depends_on,
-            stateful,
-            options,
-        )
+        function = _change_nothing if function is None else function
+        work = Work(function, dict(fn_kwargs or {}), version, depends_on, stateful, options, None, new_fingerprint)
         work = _placed(work, (num_cpus, num_gpus, memory), concurrency, fn_constructor_args, fn_constructor_kwargs)
         source = self
         if plan.is_one_batch:
@@ -191,8 +186,7 @@ class MappingRows(ChangingColumns):
             max_retries=max_retries,
             timeout=timeout,
         )
-        version = new_fingerprint if version is None else version
-        work = Work(function, dict(fn_kwargs or {}), version, depends_on, stateful, options)
+        work = Work(function, dict(fn_kwargs or {}), version, depends_on, stateful, options, None, new_fingerprint)
         work = _placed(work, (num_cpus, num_gpus, memory), concurrency, fn_constructor_args, fn_constructor_kwargs)
         source = self._then(Reshape(as_one_block)) if plan.is_one_batch else self
         return source._call(work, plan, None, cache_file_name)
@@ -220,12 +214,11 @@ class MappingRows(ChangingColumns):
                 work = replace(work, function=Transformed(function, chosen.transform))
             plan = replace(plan, format=chosen if chosen.type is None else self._format_for(self._schema))
             result = self._transform(self._step(work, plan))
-            if chosen.columns is not None and plan.kind == "map" and not result._traits.is_lazy:
+            if chosen.columns is not None and plan.kind == "map":
                 # New columns are formatted too.
-                hidden = set(self.column_names) - set(chosen.columns)
-                result = result._with(
-                    format=replace(chosen, columns=tuple(n for n in result.column_names if n not in hidden))
-                )
+                hidden = set(self._schema.names) - set(chosen.columns)
+                shown = tuple(name for name in result._schema.names if name not in hidden)
+                result = result._with(format=replace(chosen, columns=shown))
         result = result if target is None else result._cast(target, True, work.options.for_built_in())
         if export_to is not None:
             result._to_file(export_to, None, partial(write_arrow), None)

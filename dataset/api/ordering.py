@@ -13,7 +13,8 @@ from oncemap.api.mapping import MappingRows
 from oncemap.blocks import BlockList
 from oncemap.plan import orders
 from oncemap.plan.index import Index
-from oncemap.plan.reshape import Repeat, Reshape, Span, one_after_another
+from oncemap.plan.repeating import Repeat
+from oncemap.plan.reshape import Pinned, Reshape, Span, one_after_another
 from oncemap.plan.rewrite import Rewrite
 from oncemap.plan.sequences import BufferedShuffle, strided
 from oncemap.refs import Indices
@@ -188,7 +189,8 @@ class Ordering(MappingRows):
             else:
                 labels = self.materialize().with_format("numpy")[stratify_by_column][:]
                 parts = orders.stratified_split(labels, train, test, rng)
-        splits: dict[str, Any] = {"train": self.select(parts[0]), "test": self.select(parts[1])}
+        pinned = self._then(Pinned())
+        splits: dict[str, Any] = {"train": pinned.select(parts[0]), "test": pinned.select(parts[1])}
         return DatasetDict(splits)
 
     def repeat(self, num_times: int | None = None, *, reseed_each_epoch: bool = True) -> Self:

@@ -8,8 +8,9 @@ from oncemap.api.core import Names, at_least, checked_datasets, names_of
 from oncemap.api.elements import TransformingElements
 from oncemap.formats import Format
 from oncemap.frames import unique_caller
+from oncemap.plan.batching import without_seams
 from oncemap.plan.proportions import Proportional, shares_of
-from oncemap.plan.reshape import Reshape, without_seams
+from oncemap.plan.reshape import Reshape
 from oncemap.pytorch import rank_and_world_size
 from oncemap.steps.op import Work
 from oncemap.steps.packing import Packing, Strategy, is_packable
@@ -161,7 +162,7 @@ class Training(TransformingElements):
             chosen = replace(chosen, type=Format.canonical(format))
         batcher = Batcher(chosen, self._traits.holds_elements, batch_size is None, padding, collate_fn)
         ordering = Ordering(bool(shuffle), int(seed), int(shuffle_blocks), group_by_length)
-        feed = feed_of(self._first_epoch, Shuffling(int(seed), int(shuffle_blocks)) if shuffle else None)
+        feed = feed_of(self._node_at_epoch_0, Shuffling(int(seed), int(shuffle_blocks)) if shuffle else None)
         if sampler is not None and sampler.num_records != feed.length(0):
             raise ValueError(f"The sampler has {sampler.num_records:,} records, but the dataset {feed.length(0)}.")
         schedule = Schedule(feed, int(own_size), rank, world_size, drop_remainder)

@@ -177,11 +177,11 @@ class Writing(Exporting):
         rows = batch_size or max(1, (8 << 20) * whole.num_rows // (1 + whole._content.nbytes))
         tables = whole._in_windows(whole.column_names, rows, _tables)
         name = os.fspath(place) if isinstance(place, str | os.PathLike) else ""
-        if name.lower().endswith(".zip"):
-            raise ValueError(
-                f"Cannot write a zip file. End the name in one of {list(filter(None, _SUFFIXES.values()))}."
-            )
-        if (codec := compression_of(name)) in _SUFFIXES and codec and write.func is not encoders.write_parquet:
+        codec = None if write.func is encoders.write_parquet else compression_of(name)
+        if name.lower().endswith(".zip") or codec not in _SUFFIXES:
+            suffixes = list(filter(None, _SUFFIXES.values()))
+            raise ValueError(f"Cannot write a {codec or 'zip'} file. End the name in one of {suffixes}.")
+        if codec:
             write = partial(encoders.compressed, codec, write)
         options = self._settings.options_for(storage_options, name)
         return write_one_file(place, options, partial(write, exported_schema(whole._content.exported().schema), tables))

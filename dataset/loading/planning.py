@@ -10,7 +10,7 @@ from oncemap.loading.mixture import Mixture
 from oncemap.loading.order import Shuffling
 from oncemap.plan.node import Node, Op
 from oncemap.plan.proportions import Proportional, mixed_length
-from oncemap.plan.reshape import Repeat
+from oncemap.plan.repeating import Repeat
 
 
 def feed_of(node: Node, shuffling: Shuffling | None) -> Feed:

@@ -10,9 +10,10 @@ from oncemap.blocks import Block, BlockList
 from oncemap.elements import ELEMENT, as_columns, as_elements
 from oncemap.origin import Derived
 from oncemap.plan import sequences
+from oncemap.plan.batching import grouped
 from oncemap.plan.node import Stream
-from oncemap.plan.reshape import grouped, zipped
 from oncemap.plan.sequences import Shelf
+from oncemap.plan.zipping import zipped
 from oncemap.rows import read_columns
 from oncemap.values.convert import to_values
 from oncemap.views import Unnested

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import repeat
 
 import numpy as np
 
@@ -20,8 +20,9 @@ _ROUNDS_PER_BLOCK = 16
 class Cursor:
     """Hands out a dataset's rows in order, and from the start again after the last."""
 
-    def __init__(self, node: Node) -> None:
-        self._node, self._stream = node, node.stream()
+    def __init__(self, node: Node, later: Iterator[Node] | None = None) -> None:
+        """`later` gives what to read after `node`, where that differs from pass to pass."""
+        self._later, self._stream = later or repeat(node), node.stream()
         self.ahead = next(self._stream)
         self._has_ended = False
         self.rows_left = 0  # of the first pass; valid as far as `look_ahead` has looked
@@ -38,7 +39,7 @@ class Cursor:
     def take(self, rows: int) -> BlockList:
         while self.ahead.num_rows < rows:
             if (part := next(self._stream, None)) is None:
-                self._stream = self._node.stream()
+                self._stream = next(self._later).stream()
             else:
                 self.ahead = concatenate([self.ahead, part])
         taken, self.ahead = self.ahead.slice(0, rows), self.ahead.slice(rows, self.ahead.num_rows)
@@ -78,7 +79,7 @@ class Mix(Op):
 
     def _draws(self, sources: int) -> Iterator[Indices]:
         rng = np.random.default_rng(self.seed)
-        for _ in count():
+        while True:
             if self.probabilities is None:
                 yield np.tile(np.arange(sources), _DRAWS * _ROUNDS_PER_BLOCK // sources + 1)
             else:

@@ -29,6 +29,8 @@ class Made(NamedTuple):
 class Op:
     """Subclasses define `run`, `stream` or both."""
 
+    pins_rows = False
+
     def run(self, parents: Sequence["Node"], repairing: bool) -> Made:
         """The whole result. When `repairing`, a manifest is not to be trusted."""
         wholes = [Node(Given(parent.content)) for parent in parents]
@@ -105,12 +107,20 @@ class Node:
         """The same plan with fresh random draws and shuffles. What has none is shared."""
         copies: dict[Node, Node] = {}
         for node in self._ancestry() if epoch else ():
-            if keeps_eager and node.is_eager:
+            is_pinned = node.op.pins_rows and copies[placing := node.parents[0]._placing_rows()] is not placing
+            if is_pinned or (keeps_eager and node.is_eager):
                 copies[node] = node
                 continue
             op, parents = node.op.for_epoch(epoch, node.parents), [copies[parent] for parent in node.parents]
             copies[node] = node if op is node.op and parents == list(node.parents) else Node(op, parents)
         return copies.get(self, self)
+
+    def _placing_rows(self) -> "Node":
+        """The last one that has a say in which row is where."""
+        node = self
+        while node.op.on_picked_rows() is not None:
+            node = node.parents[0]
+        return node
 
     def history(self) -> list[StepStats]:
         return [node._made.stats for node in self._ancestry() if node._made and node._made.stats]

@@ -3,11 +3,12 @@
 import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from itertools import count
 
 import numpy as np
 
+from oncemap.blocks import BlockList
 from oncemap.combine import concatenate
 from oncemap.plan.mixing import Cursor, interleaved
 from oncemap.plan.node import Node, Op, Stream
@@ -67,29 +68,46 @@ def mixed_length(lengths: Sequence[int | None], shares: Sequence[int]) -> int | 
     return bisect_right(range(min(ends) + 1), False, key=overdraws) - 1
 
 
+def _without_rows(cursors: Sequence[Cursor]) -> BlockList:
+    return concatenate([cursor.ahead.with_blocks([]) for cursor in cursors])
+
+
 @dataclass(frozen=True)
 class Proportional(Op):
     shares: Sequence[int]
     epoch: int = 0
+    originals: Sequence[Node] = ()  # Each counts epochs of its own, as it is used up.
+    _opened: list[Node] = field(default_factory=list)
 
     def for_epoch(self, epoch: int, parents: Sequence[Node]) -> Op:
-        return self if self.is_endless(parents) else replace(self, epoch=epoch)
+        return self if self.is_endless(parents) else Proportional(self.shares, epoch, self.originals or parents)
 
     def is_endless(self, parents: Sequence[Node]) -> bool:
         return all(parent.is_endless for parent in parents)
 
     def stream(self, parents: Sequence[Node], in_pieces: bool) -> Stream:
-        cursors = list(map(Cursor, parents))
-        yield concatenate([cursor.ahead.with_blocks([]) for cursor in cursors])
-        yield from self._later_epoch(cursors, parents) if self.epoch else self._first_epoch(cursors)
+        return self._later_epoch(self.originals) if self.epoch else self._first_epoch(list(map(Cursor, parents)))
 
-    def _later_epoch(self, cursors: Sequence[Cursor], parents: Sequence[Node]) -> Stream:
+    def derived_nodes(self) -> Sequence[Node]:
+        return self._opened
+
+    def _passes(self, node: Node, first: int) -> Iterator[Node]:
+        for epoch in count(first):
+            self._opened.append(later := node.at_epoch(epoch))
+            yield later
+
+    def _later_epoch(self, parents: Sequence[Node]) -> Stream:
         """Each dataset goes on where it was."""
         lengths = [None if parent.is_endless else parent.content.num_rows for parent in parents]
         length = mixed_length(lengths, self.shares) or 0
         positions = range(self.epoch * length, (self.epoch + 1) * length)
-        for cursor, given, rows in zip(cursors, _given_by(positions.start, self.shares), lengths, strict=True):
-            cursor.take(given % rows if rows else given)
+        cursors = []
+        for parent, given, rows in zip(parents, _given_by(positions.start, self.shares), lengths, strict=True):
+            finished, used = divmod(given, rows) if rows else (0, given)
+            passes = self._passes(parent, finished)
+            cursors.append(Cursor(next(passes), passes))
+            cursors[-1].take(used)
+        yield _without_rows(cursors)
         for start in positions[::_BLOCK_ROWS]:
             yield interleaved(
                 cursors, turns(np.arange(start, min(start + _BLOCK_ROWS, positions.stop)), self.shares)[0]
@@ -97,6 +115,7 @@ class Proportional(Op):
 
     def _first_epoch(self, cursors: Sequence[Cursor]) -> Stream:
         """The datasets' lengths show only as they end."""
+        yield _without_rows(cursors)
         given = [0] * len(cursors)
         for start in count(0, _BLOCK_ROWS):
             draws = turns(np.arange(start, start + _BLOCK_ROWS), self.shares)[0]

@@ -3,7 +3,8 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, count, islice
+from itertools import chain, count, groupby, islice
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -114,16 +115,7 @@ def keyed_windows(keys: Iterable[tuple[int, Any]], size_of: Callable[[Any], int]
 
 def runs(keys: Iterable[tuple[int, Any]]) -> Iterator[list[int]]:
     """Neighbours with equal keys."""
-    run: list[int] = []
-    last = None
-    for position, key in keys:
-        if run and key != last:
-            yield run
-            run = []
-        run.append(position)
-        last = key
-    if run:
-        yield run
+    return ([position for position, _ in run] for _, run in groupby(keys, itemgetter(1)))
 
 
 def in_portions(groups: Iterator[Sequence[int]]) -> Iterator[tuple[list[int], Indices]]:

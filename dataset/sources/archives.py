@@ -91,6 +91,6 @@ def members_of(archives: Sequence[Source], cache: Cache) -> list[list[Source]]:
 
 def _member(archive: Source, entry: _Entry) -> Source:
     storage: Storage = ZipMember(archive, entry)  # type: ignore[assignment]
-    url = f"{archive.url.partition('?')[0] if archive.url.startswith('http') else archive.url}/{entry.name}"
+    url = f"{streams.without_query(archive.url)}/{entry.name}"
     file = FileVersion(url, entry.size, f"{archive.file.identity}:{entry.offset}")
     return Source(storage, file, f"{archive.path}/{entry.name}", is_seekable=False)

@@ -15,7 +15,8 @@ from oncemap.combine import common_schema
 from oncemap.reader import store
 from oncemap.refs import Indices
 from oncemap.sources.format import Parsed, Reading
-from oncemap.sources.memory import join_runs, rows_to_columns, store_columns
+from oncemap.sources.memory import rows_to_columns
+from oncemap.sources.storing import join_runs, store_columns
 from oncemap.values.buffers import from_numpy
 from oncemap.values.encode import to_array
 from oncemap.values.packing import UnstorableError

@@ -29,6 +29,8 @@ from oncemap.views import Gather
 
 _FILE_NAME = "file_name"
 
+METADATA_EXTENSIONS = (".csv", ".jsonl", ".parquet")
+
 
 @dataclass(frozen=True, kw_only=True)
 class FileFolder(Format):
@@ -58,7 +60,7 @@ class AudioFolder(FileFolder):
 
 
 def is_metadata(source: Source) -> bool:
-    return source.path.rpartition("/")[2].lower() in ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+    return source.path.rpartition("/")[2].lower() in [f"metadata{each}" for each in METADATA_EXTENSIONS]
 
 
 def labels_of(format: FileFolder, splits: Mapping[str, Sequence[Source]]) -> ClassLabel | None:

@@ -145,7 +145,7 @@ class Format:
 
     @property
     def key(self) -> str:
-        changed = {name: value for name, value in vars(self).items() if value != getattr(type(self), name)}
+        changed = {name: _in_order(value) for name, value in vars(self).items() if value != getattr(type(self), name)}
         return f"{self.name}{changed or ''}"
 
     def portions(self, source: Source) -> list[Portion]:
@@ -166,6 +166,13 @@ class Format:
     def doubt(self, name: str, reading: Reading, declared: pa.DataType | None) -> bool:
         """Whether the user may not expect a column without a conversion to stay as it is."""
         return False
+
+
+def _in_order(option: object) -> object:
+    """A set's own order differs between processes."""
+    if type(option) is dict:
+        return {name: _in_order(value) for name, value in option.items()}
+    return sorted(option, key=repr) if isinstance(option, set | frozenset) else option
 
 
 def is_intact(scan: Scan | None, cache: Cache) -> bool:

@@ -20,8 +20,9 @@ from oncemap.cluster.simple import SimpleJob, run_all
 from oncemap.cluster.work import Placement
 from oncemap.plan.node import Made, Node, Op, Stream
 from oncemap.settings import Settings
-from oncemap.sources.format import Parsed
-from oncemap.sources.memory import from_parsed, rows_to_columns, store_block, to_arrays
+from oncemap.sources.format import Parsed, Scan, is_intact
+from oncemap.sources.memory import rows_to_columns, to_arrays
+from oncemap.sources.storing import from_parsed, store_block
 from oncemap.stats import StepStats
 from oncemap.steps.function import ShippedFunction, StudiedFunction
 from oncemap.steps.ledger import Ledger
@@ -63,26 +64,27 @@ def _blocks(function: Any, cache: Cache | None, max_runs: int) -> Iterator[Parse
         yield store_block(runs, cache)
 
 
-def _run_shard(settings: Settings, shard: _Shard) -> list[Parsed] | Failure:
+def _run_shard(settings: Settings, is_stored: bool, shard: _Shard) -> list[Parsed] | Failure:
     cache = settings.cache
     entry: Entry[list[Parsed]] = Entry(cache, "steps", shard.key, list[Parsed])
-    with cache.turn_at(shard.key):
+    with cache.turn_at(shard.key) if is_stored else nullcontext():
         # Another job may have done it meanwhile.
-        if found := entry.recall(partial(_are_there, cache)):
+        if is_stored and (found := entry.recall(partial(_are_there, cache))):
             return found.value
         loaded = shard.function.load()
         sandbox = loaded.sandbox
         try:
             with sandbox.installed(), sandbox.watcher.watching(), settings.inside_a_function():
-                blocks = list(_blocks(loaded.call, cache, _BLOCK_RUNS))
+                blocks = list(_blocks(loaded.call, cache if is_stored else None, _BLOCK_RUNS))
         except Exception as error:
             return Failure.of(error, sandbox.classes)
-        entry.remember(blocks, sandbox.watcher.take_inputs())
+        if is_stored:
+            entry.remember(blocks, sandbox.watcher.take_inputs())
     return blocks
 
 
 def _are_there(cache: Cache, blocks: list[Parsed]) -> bool:
-    return cache.has_objects([stored.digest for block in blocks for stored in block.objects()])
+    return is_intact(Scan(tuple(blocks)), cache)
 
 
 @dataclass(frozen=True)
@@ -90,14 +92,17 @@ class GeneratorOp(Op):
     functions: Sequence[StudiedFunction]  # one for each shard
     settings: Settings
     num_proc: int | None
+    is_stored: bool
 
     def run(self, parents: Sequence[Node], repairing: bool) -> Made:
         began, settings = time.perf_counter(), self.settings
-        results = [self._recall(function, repairing) for function in self.functions]
+        results = [self._recall(function, repairing) if self.is_stored else None for function in self.functions]
         missing = [at for at, blocks in enumerate(results) if blocks is None]
         name = f"from_generator({self.functions[0].name if self.functions else ''})"
         keys = list(map(self._key, self.functions))
-        ledger = Ledger(settings.cache, keys[0] if len(keys) == 1 else key_of(keys), name, ())
+        ledger = Ledger(
+            settings.cache if self.is_stored else None, keys[0] if len(keys) == 1 else key_of(keys), name, ()
+        )
         with ledger.running() if missing else nullcontext():
             self._generate(results, missing, ledger)
         blocks = [block for each in results for block in each or ()]
@@ -120,11 +125,13 @@ class GeneratorOp(Op):
     def _generate(self, results: list[list[Parsed] | None], missing: list[int], ledger: Ledger) -> None:
         settings = self.settings
         if missing:
-            settings.cache.prepare()
+            if self.is_stored:
+                settings.cache.prepare()
             shipped = [self.functions[at].ship(False) for at in missing]
             shards = [_Shard(self._key(self.functions[at]), each[0]) for at, each in zip(missing, shipped, strict=True)]
+            check = settings.cache.check_shared if self.is_stored else None
             outcomes, ledger.scheduler = run_all(
-                SimpleJob(partial(_run_shard, settings), False, settings.cache.check_shared),
+                SimpleJob(partial(_run_shard, settings, self.is_stored), False, check),
                 shards,
                 Placement(settings.executor, settings.address, self.num_proc, self.functions[0].words),
                 Progress("from_generator", len(shards), " shards", settings.progress),

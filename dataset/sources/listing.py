@@ -11,9 +11,11 @@ import pyarrow as pa
 from oncemap.cache.storage import FileVersion, Storage, full_name, locate, public_url
 from oncemap.cache.store import Cache
 from oncemap.cache.watch import note_listing
+from oncemap.combine import common_schema
 from oncemap.marker import MARKER, Marker, mark_in, possible_roots, read_marker
 from oncemap.sources.format import MalformedFileError, Source
-from oncemap.sources.streams import extension_of
+from oncemap.sources.streams import extension_of, without_query
+from oncemap.values.features import own_schema
 from oncemap.values.types import unpack_schema
 
 _UP_TO_WILDCARD = re.compile(r"[^*?\[]*/")
@@ -31,6 +33,25 @@ class Listing(NamedTuple):
     declared: pa.Schema = pa.schema([])  # the types that our writer recorded, or that the user asks for
     options: Mapping[str, Any] = {}  # that our writer recorded for the reader
     others: Sequence[Source] = ()  # all that were listed, where these are one split of them
+    markers: Mapping[str, Marker] = {}  # of our own outputs among those, by folder
+
+    def narrowed_to(self, sources: Sequence[Source]) -> "Listing":
+        """With what our writers recorded of these."""
+        own = [
+            (root, marker)
+            for root, marker in sorted(self.markers.items())
+            if marker.schema and any(source.file.url.startswith(f"{root}/") for source in sources)
+        ]
+        if not own:
+            return self._replace(sources=sources)
+        # It refuses labels that differ, whose numbers would be mixed up.
+        common_schema((public_url(root), own_schema(unpack_schema(marker.schema))) for root, marker in own)
+        first = own[0][1]
+        # How to read one output's files says nothing of others beside them.
+        is_alike = all(mark_in(s.file.url) for s in sources) and all(each.options == first.options for _, each in own)
+        return self._replace(
+            sources=sources, declared=unpack_schema(first.schema), options=first.options if is_alike else {}
+        )
 
 
 class IncompleteOutputError(MalformedFileError):
@@ -42,26 +63,22 @@ def list_sources(
 ) -> Listing:
     """In the order of the patterns, and by name within each. Folders and zip files give those with `extensions`."""
     sources: list[Source] = []
-    own: Marker | None = None
+    own: dict[str, Marker] = {}
     for _, alike in groupby(patterns, _kind_of_place):
         urls = list(map(full_name, alike))
         storage, _ = locate(urls[0], options(urls[0]))
         found, markers = _consistent(storage, urls)
-        own = next((marker for marker in markers.values() if marker.schema), own)
+        own |= markers
         # With several patterns, a path begins at the folder that they share.
-        shared = _UP_TO_WILDCARD.match(os.path.commonprefix(urls))[0]  # type: ignore[index]
+        shared = _UP_TO_WILDCARD.match(os.path.commonprefix(list(map(without_query, urls))))[0]  # type: ignore[index]
         base = (
             f"{urls[0]}/" if len(urls) == 1 and any(file.url.startswith(f"{urls[0]}/") for file in found[0]) else shared
         )
         for url, files in zip(urls, found, strict=True):
-            note_listing(public_url(url))
+            note_listing(url, has_options=bool(options(url)))
             sources += _chosen(storage, url, files, base, extensions) or _nothing_at(url, files, extensions)
-    sources = _unzipped(sources, extensions, cache)
-    if own is None:
-        return Listing(sources, patterns, others=sources)
-    # How to read our own files says nothing of others beside them.
-    is_all_ours = all(mark_in(source.file.url) for source in sources)
-    return Listing(sources, patterns, unpack_schema(own.schema), own.options if is_all_ours else {}, sources)
+    sources = _unzipped(sources, patterns, extensions, cache)
+    return Listing(sources, patterns, others=sources, markers=own)
 
 
 def _kind_of_place(pattern: str) -> str:
@@ -72,15 +89,19 @@ def _chosen(
     storage: Storage, url: str, files: list[FileVersion], base: str, extensions: Collection[str] | None
 ) -> list[Source]:
     if all(file.url == url for file in files):
-        return [Source(storage, file, public_url(url.removeprefix(base))) for file in files]
+        return [Source(storage, file, _path_of(url, base)) for file in files]
     is_folder = files[0].url.startswith(f"{url}/")
     fixed = f"{url}/" if is_folder else _UP_TO_WILDCARD.match(url)[0]  # type: ignore[index]
     pattern = url.removeprefix(fixed) * (not is_folder)
     return [
-        Source(storage, file, public_url(file.url.removeprefix(base)))
+        Source(storage, file, _path_of(file.url, base))
         for file in files
         if _is_data(file.url.removeprefix(fixed), pattern, extensions if is_folder else None)
     ]
+
+
+def _path_of(url: str, base: str) -> str:
+    return public_url(without_query(url)).removeprefix(public_url(base))
 
 
 def _is_data(path: str, pattern: str, extensions: Collection[str] | None) -> bool:
@@ -101,17 +122,20 @@ def _nothing_at(url: str, files: list[FileVersion], extensions: Collection[str] 
     raise FileNotFoundError(f"No data file was found at {public_url(url)}.{wanted}")
 
 
-def _unzipped(sources: list[Source], extensions: Collection[str] | None, cache: Cache) -> list[Source]:
-    archives = [source for source in sources if source.path.partition("?")[0][-4:].lower() == ".zip"]
+def _unzipped(
+    sources: list[Source], patterns: Sequence[str], extensions: Collection[str] | None, cache: Cache
+) -> list[Source]:
+    archives = [source for source in sources if source.path[-4:].lower() == ".zip"]
     if not archives:
         return sources
     from oncemap.sources.archives import members_of
 
-    unpacked = {}
+    unpacked, folders = {}, tuple(f"{full_name(pattern)}/" for pattern in patterns)
     for archive, members in zip(archives, members_of(archives, cache), strict=True):
         visible = [each for each in members if _is_data(each.path.removeprefix(archive.path), "", None)]
-        # A lone member is what the user means, whatever its name.
-        unpacked[archive.file] = [each for each in visible if len(visible) == 1 or _is_data(each.path, "", extensions)]
+        # The lone member of an archive that the user names is what they mean, whatever its name.
+        is_meant = len(visible) == 1 and not archive.file.url.startswith(folders)
+        unpacked[archive.file] = [each for each in visible if is_meant or _is_data(each.path, "", extensions)]
     found = [each for source in sources for each in unpacked.get(source.file, [source])]
     return found or _nothing_at(archives[0].file.url, [each.file for each in members], extensions)
 

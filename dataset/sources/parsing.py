@@ -70,7 +70,13 @@ class Parser(Format):
             return self.once(digest, cache, lambda: self._parse_file(stream, source, cache))
 
     def content_key(self, content: Any, source: Source) -> str:
-        return digest_bytes(content) if isinstance(content, bytes) else digest_stream(content)
+        digest = digest_bytes(content) if isinstance(content, bytes) else digest_stream(content)
+        told = [*self.told_by_name(source), *filter(None, [self.codec(source)])]
+        return key_of(digest, *told) if told else digest
+
+    def told_by_name(self, source: Source) -> list[str]:
+        """What a file's name says of how to parse its text."""
+        return []
 
     def once(self, content_key: str | None, cache: Cache, parse: Callable[[], Iterable[Parsed]]) -> tuple[Scan, bool]:
         """A copy of the same bytes is not parsed again."""

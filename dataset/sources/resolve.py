@@ -15,7 +15,7 @@ from oncemap.cache.storage import full_name, public_url
 from oncemap.cache.store import Cache
 from oncemap.settings import PathLike
 from oncemap.sources.card import matching, read_config
-from oncemap.sources.folders import FileFolder, is_metadata
+from oncemap.sources.folders import METADATA_EXTENSIONS, FileFolder, is_metadata
 from oncemap.sources.format import Format, Source
 from oncemap.sources.listing import Listing, Options, list_sources
 from oncemap.sources.saved import STATE
@@ -38,8 +38,8 @@ _FORMATS = {
     "text": "parsers.text.Text",
     "filefolder": "folders.FileFolder",
 }
-_METADATA_EXTENSIONS = (".csv", ".jsonl", ".parquet")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_HUB_ROOT = re.compile(r"hf://datasets/[^/@]+/[^/@]+(?=/|$)")
 # These tune the readers of `datasets`, and change no row.
 _WITHOUT_EFFECT = frozenset({"chunksize", "block_size", "batch_size", "use_threads", "newlines_in_values", "engine"})
 
@@ -80,30 +80,27 @@ class Resolver:
     def resolve(
         self, path: str, name: str | None, data_dir: PathLike | None, data_files: Any, revision: str | None
     ) -> Resolved:
-        folder = None if data_dir is None else os.fspath(data_dir)
-        by_split = None if data_files is None else _patterns_by_split(data_files)
+        folder = None if data_dir is None else _at_revision(os.fspath(data_dir), revision)
+        by_split = None if data_files is None else _patterns_by_split(data_files, revision)
         if path not in _FORMATS:
-            return self._repository(_place_of(path, revision), name, folder, by_split)
+            return self._repository(_at_revision(_place_of(path), revision), name, folder, by_split)
         format = self._format(format_class(path), {})
         if by_split is None and folder is None:
             raise ValueError("Pass data_files or data_dir to say which files to load.")
         if by_split is None:
             listing = self._list([folder or "."], format)
-            splits = {
-                split: listing._replace(sources=each)
-                for split, each in infer_splits(listing.sources, self.wants_all).items()
-            }
+            inferred = infer_splits(listing.sources, self.wants_all, isinstance(format, FileFolder))
+            splits = {split: listing.narrowed_to(each) for split, each in inferred.items()}
         else:
             within = {split: [_within(folder, each) for each in patterns] for split, patterns in by_split.items()}
-            splits = {split: self._list(patterns, format) for split, patterns in within.items()}
-        recorded = [listing.options for listing in splits.values()]
-        is_shared = recorded and recorded.count(recorded[0]) == len(recorded) and hasattr(format, "sep")
-        return Resolved(self._format(type(format), recorded[0]) if is_shared else format, splits)
+            listed = {split: self._list(patterns, format) for split, patterns in within.items()}
+            splits = {split: listing.narrowed_to(listing.sources) for split, listing in listed.items()}
+        return Resolved(self._format(type(format), _recorded_options(splits, type(format))), splits)
 
     def _list(self, patterns: list[str], format: Format | None) -> Listing:
         extensions = format.extensions if format else ()
         if extensions and isinstance(format, FileFolder):
-            extensions += _METADATA_EXTENSIONS
+            extensions += METADATA_EXTENSIONS
         listing = list_sources(patterns, extensions or None, self.storage_options, self.cache)
         if isinstance(format, FileFolder):
             return listing._replace(sources=_of_format(listing.sources, type(format)))
@@ -145,12 +142,15 @@ class Resolver:
             kind = format_of(sources, where)
             sources = _of_format(sources, kind)
             is_folder = sources[0].file.url.startswith(f"{full_name(place)}/")
-            splits = infer_splits(sources, self.wants_all) if is_folder else {"train": sources}
+            splits = (
+                infer_splits(sources, self.wants_all, issubclass(kind, FileFolder)) if is_folder else {"train": sources}
+            )
         listings = {
-            split: listing._replace(sources=each, patterns=[place, name or "", split]) for split, each in splits.items()
+            split: listing.narrowed_to(each)._replace(patterns=[place, name or "", split])
+            for split, each in splits.items()
         }
         return Resolved(
-            self._format(kind, {**listing.options, **(config.options if config else {})}),
+            self._format(kind, {**_recorded_options(listings, kind), **(config.options if config else {})}),
             listings,
             config.labels if config else {},
         )
@@ -165,6 +165,12 @@ class Resolver:
         return kind(**options)
 
 
+def _recorded_options(splits: Mapping[str, Listing], kind: type[Format]) -> Mapping[str, Any]:
+    """By our writer, if all splits have the same and the files are read in their own format."""
+    first, *others = [listing.options for listing in splits.values()] or [{}]
+    return first if all(hasattr(kind, name) for name in first) and others == [first] * len(others) else {}
+
+
 def _of_format(sources: Sequence[Source], kind: type[Format]) -> list[Source]:
     keeps_metadata = issubclass(kind, FileFolder)
     return [
@@ -175,25 +181,29 @@ def _of_format(sources: Sequence[Source], kind: type[Format]) -> list[Source]:
     ]
 
 
-def _place_of(path: str, revision: str | None) -> str:
+def _at_revision(url: str, revision: str | None) -> str:
+    root = _HUB_ROOT.match(url)
+    return f"{root[0]}@{quote(revision, safe='')}{url[root.end() :]}" if root and revision else url
+
+
+def _place_of(path: str) -> str:
     if "://" in path or os.path.exists(os.path.expanduser(path)) or has_magic(path):
-        return (
-            f"{path}@{quote(revision, safe='')}"
-            if revision and re.fullmatch("hf://datasets/[^/@]+/[^/@]+", path)
-            else path
-        )
+        return path
     if _HUB_NAME.fullmatch(path) and not any(extension_of(path) in format_class(name).extensions for name in _FORMATS):
-        return _place_of(f"hf://datasets/{path}", revision)
+        return f"hf://datasets/{path}"
     raise FileNotFoundError(
         f"Cannot load {path!r}: it is no file or folder, no hub dataset such as 'owner/name', "
         f"and none of {list(_FORMATS)}."
     )
 
 
-def _patterns_by_split(data_files: Files | Mapping[str, Files]) -> dict[str, list[str]]:
+def _patterns_by_split(data_files: Files | Mapping[str, Files], revision: str | None) -> dict[str, list[str]]:
     by_split = data_files if isinstance(data_files, Mapping) else {"train": data_files}
     return {
-        str(split): [os.fspath(each) for each in ([files] if isinstance(files, str | os.PathLike) else files)]
+        str(split): [
+            _at_revision(os.fspath(each), revision)
+            for each in ([files] if isinstance(files, str | os.PathLike) else files)
+        ]
         for split, files in by_split.items()
     }
 

@@ -23,7 +23,7 @@ class SavedSplit(NamedTuple):
 
 def read_saved(place: PathLike, options: Mapping[str, Any]) -> SavedSplit | dict[str, SavedSplit]:
     storage, root = locate(place, options)
-    note_listing(public_url(root))
+    note_listing(root, has_options=bool(options))
     try:
         if (state := _read_json(storage, f"{root}/{STATE}")) is not None:
             return _split(storage, root, state)

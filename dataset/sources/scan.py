@@ -46,8 +46,8 @@ class _Objects:
 
 def _scan_once(format: Format, cache: Cache, portion: Portion) -> tuple[Scan, bool] | Later:
     identities = [source.file.identity for source in portion.sources]
-    told = () if portion.begin is None else (portion.begin,)
-    key = key_of(format.key, *identities, portion.start, portion.stop, *told)
+    known_begin = () if portion.begin is None else (portion.begin,)
+    key = key_of(format.key, *identities, portion.start, portion.stop, *known_begin)
 
     def recall() -> Scan | None:
         scan = cache.get_record("sources", key, Scan)
@@ -57,7 +57,7 @@ def _scan_once(format: Format, cache: Cache, portion: Portion) -> tuple[Scan, bo
         return scan, True
     lease = cache.lease(key)
     # A footer is read in less time than a lease takes.
-    is_leased = portion.stop > portion.start and not told
+    is_leased = portion.stop > portion.start and not known_begin
     if is_leased and not lease.acquire():
         return Later()
     try:
@@ -91,7 +91,7 @@ class ScanOp(Op):
             settler.learn(sibling._found_in_all)
         if isinstance(scans, Survey):
             surveyed = self._surveyed(scans)
-            found, objects = surveyed.telling(), _Objects(surveyed.scans, scans.pages)
+            found, objects = surveyed.representatives(), _Objects(surveyed.scans, scans.pages)
             content = surveyed.content(settler, settler.content(found), self._key)
         else:
             found, objects = list(self._found(iter(scans))), _Objects(scans)
@@ -106,7 +106,7 @@ class ScanOp(Op):
     def _found_in_all(self) -> list[Found]:
         scans, stats, ledger = self._scanned(repairing=False)
         if isinstance(scans, Survey):
-            found, rows = self._surveyed(scans).telling(), self._surveyed(scans).num_rows
+            found, rows = self._surveyed(scans).representatives(), self._surveyed(scans).num_rows
         else:
             found = list(self._found(iter(scans)))
             rows = sum(each.block.num_rows for each in found if each.block)
@@ -210,7 +210,6 @@ class ScanOp(Op):
         settings, listing = self.settings, self.listing
         name = (stats.name, [public_url(pattern) for pattern in listing.patterns])
         history = History(settings.cache, name, Run.of({}, {}, [source.file for source in listing.sources]))
-        settings.cache.together(settings.cache.prepare, history.record)
         total = sum(portion.weight for portion in portions)
         progress = Progress(stats.name, total, " files" if total == len(portions) else "B", settings.progress)
         results, ledger.scheduler = run_all(self._job(), portions, self._placement(), progress, is_reused=itemgetter(1))

@@ -15,8 +15,8 @@ from oncemap.reader import Reader
 from oncemap.refs import Ref, Seams
 from oncemap.sources.format import Conversion, Format, Found, Reading
 from oncemap.sources.listing import Listing
-from oncemap.sources.memory import from_found
 from oncemap.sources.partitions import Partitions
+from oncemap.sources.storing import from_found
 from oncemap.values.buffers import text_array
 from oncemap.values.convert import conform_all
 from oncemap.views import Repeated

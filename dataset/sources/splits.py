@@ -23,9 +23,9 @@ _PARTITION = re.compile(r"(?<![^/])(?!split=)[^/=]+=[^/]*/")  # Its value is dat
 _TERM = re.compile(r"\s*([^\s\[\]+]+)\s*(?:\[\s*(-?[\d_]+%?)?\s*:\s*(-?[\d_]+%?)?\s*\])?\s*")
 
 
-def infer_splits(sources: Sequence[Source], wants_all: bool) -> dict[str, list[Source]]:
+def infer_splits(sources: Sequence[Source], wants_all: bool, has_metadata: bool) -> dict[str, list[Source]]:
     """As in `datasets`: by the names of shards, else of folders, else of files; else all is "train"."""
-    files = [source for source in sources if not is_metadata(source)] or list(sources)
+    files = [source for source in sources if not (has_metadata and is_metadata(source))] or list(sources)
     names = [[shard[1]] if (shard := _SHARD.fullmatch(source.path)) else [] for source in files]
     for part in (0, 2):
         if not any(names):

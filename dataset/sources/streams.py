@@ -44,8 +44,13 @@ class DamagedError(MalformedFileError):
     """The rest of a file cannot be decompressed."""
 
 
+def without_query(url: str) -> str:
+    """Elsewhere than on the web, a question mark is part of a name."""
+    return url.partition("?")[0] if url.startswith(("http://", "https://")) else url
+
+
 def _split_name(url: str) -> tuple[str, str]:
-    stem, extension = os.path.splitext(url.partition("?")[0] if url.startswith("http") else url)
+    stem, extension = os.path.splitext(without_query(url))
     return stem, extension.lower()
 
 

@@ -25,13 +25,13 @@ class Survey(Struct):
     pages: list[Page]  # of the scans
     rows: bytes  # of each block
     blocks: bytes  # of each part
-    telling: list[int]  # The parts that between them have every type, warning and skipped record.
+    representatives: list[int]  # The parts that between them have every type, warning and skipped record.
 
     @classmethod
     def of(cls, format: Format, parts: Parts, scans: Iterator[Scan], cache: Cache) -> "Survey":
         pages: list[Page] = []
         rows: list[int] = []
-        blocks, telling, seen = [], [], set[object]()
+        blocks, representatives, seen = [], [], set[object]()
         stored = _stored(scans, pages, cache)
         for number, portions in enumerate(parts):
             found = list(format.blocks(portions[0].sources, islice(stored, len(portions))))
@@ -40,10 +40,10 @@ class Survey(Struct):
             blocks.append(len(sizes))
             traits = set(_traits(found))
             if not traits <= seen or any(each.notes or each.skipped for each in found):
-                telling.append(number)
+                representatives.append(number)
                 seen |= traits
         next(stored, None)
-        return cls(pages, packed_counts(rows), packed_counts(blocks), telling)
+        return cls(pages, packed_counts(rows), packed_counts(blocks), representatives)
 
 
 def _stored(scans: Iterable[Scan], pages: list[Page], cache: Cache) -> Iterator[Scan]:
@@ -83,11 +83,11 @@ class Surveyed:
     def num_rows(self) -> int:
         return int(unpacked_counts(self._survey.rows).sum())
 
-    def telling(self) -> list[Found]:
-        return [each for part in self._survey.telling for each in self._found(part)]
+    def representatives(self) -> list[Found]:
+        return [each for part in self._survey.representatives for each in self._found(part)]
 
-    def content(self, settler: Settler, telling: BlockList, key: str) -> BlockList:
-        """`telling` is what the settler made of those parts."""
+    def content(self, settler: Settler, representatives: BlockList, key: str) -> BlockList:
+        """`representatives` is what the settler made of those parts."""
         sources = [source for portions in self._parts for source in portions[0].sources]
 
         def make(start: int, stop: int) -> list[Block]:
@@ -96,8 +96,10 @@ class Surveyed:
                 each for at in range(first, last + 1) for each in self._found(at) if each.block and each.block.num_rows
             ]
             skipped = start - int(self._first_blocks[first])
-            return settler.blocks(found[skipped : skipped + stop - start], telling.schema.names)
+            return settler.blocks(found[skipped : skipped + stop - start], representatives.schema.names)
 
-        identity = key_of(key, self._survey.pages, [source.path for source in sources], telling.identity)
+        identity = key_of(key, self._survey.pages, [source.path for source in sources], representatives.identity)
         blocks = PagedBlocks(make, unpacked_counts(self._survey.rows), identity, len(sources) > len(self._parts))
-        return BlockList(telling.schema, blocks, telling.caches, list(dict.fromkeys(each.file for each in sources)))
+        return BlockList(
+            representatives.schema, blocks, representatives.caches, list(dict.fromkeys(each.file for each in sources))
+        )

@@ -1,10 +1,10 @@
 """What Parquet and Arrow files share."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, ClassVar
 
 import pyarrow as pa
 
@@ -69,12 +69,24 @@ def joined(parts: Iterable[RowGroups]) -> Iterator[RowGroups]:
         yield whole
 
 
+class ColumnInPlace(Ref):
+    is_encoded = True
+
+    def __init__(self, source: Source, file_identity: str, groups: RowGroups, name: str, nbytes: int) -> None:
+        self._source, self._place, self._name = source, (file_identity, groups.first, groups.stop), name
+        self.num_rows, self.nbytes = groups.num_rows, nbytes
+
+    def _details(self) -> object:
+        return self._place, self._name
+
+
 @dataclass(frozen=True, kw_only=True)
 class TableFormat(Parser):
     """Its files have a schema. They are read in place where that is quick, and otherwise copied."""
 
     unit = "row"
     first_number = 0
+    in_place: ClassVar[type[ColumnInPlace]]
 
     def tables(self, stream: Any, source: Source) -> Iterator[pa.Table]:
         """At least one, so that the schema is known."""
@@ -104,16 +116,13 @@ class TableFormat(Parser):
         chunk.skipped.append(LineError(chunk.num_lines, f"{problem} The rest of the file was not read."))
         return chunk
 
-    def in_place(self, source: Source, scan: Scan) -> Callable[[Any, str, int], Ref]:
-        """Gives the reference for a block's column, from its bounds, name and size."""
-        raise NotImplementedError
-
     def blocks(self, sources: tuple[Source, ...], scans: Iterable[Scan]) -> Iterator[Found]:
         (scan,), source = scans, sources[0]
         yield from super().blocks(sources, [scan])
         if not scan.packed_schema:
             return
-        schema, first_row, column = unpack_schema(scan.packed_schema), 0, self.in_place(source, scan)
+        schema, first_row = unpack_schema(scan.packed_schema), 0
+        column = partial(self.in_place, source, source.file.identity)
         yield Found(schema, None, files=((source, 0),))
         for groups in scan.row_groups:
             columns = dict(

@@ -10,6 +10,7 @@ from glob import has_magic
 from types import MethodType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from oncemap.adapters import Scanner
 from oncemap.cache.digest import digest_stream, key_of
 from oncemap.cache.fingerprint import Part, examine
 from oncemap.cache.fingerprint.hidden_state import Tripwire, find_hidden_state
@@ -24,25 +25,8 @@ if TYPE_CHECKING:
     from oncemap.cache.snapshot import Sandbox
 
 _LOOKING_AROUND = frozenset(
-    {
-        "environ",
-        "getenv",
-        "expandvars",
-        "exists",
-        "isfile",
-        "isdir",
-        "is_file",
-        "is_dir",
-        "getsize",
-        "stat",
-        "abspath",
-        "absolute",
-        "realpath",
-        "resolve",
-        "getcwd",
-        "cwd",
-        "readlink",
-    }
+    """environ getenv expandvars exists lexists isfile isdir islink is_file is_dir is_symlink access getsize stat lstat
+    glob iglob rglob abspath absolute realpath resolve getcwd cwd readlink""".split()  # noqa: SIM905
 )
 _READER = re.compile(r"[\w.]+\.(\w*(read|load)(?!s$)\w*|scan_\w+|open\w*|memory_map|input_stream)")
 _MAX_PATH_LENGTH = 1024
@@ -119,6 +103,10 @@ class StudiedFunction:
             identities.append(self._include(keywords[name], f"fn_kwargs[{name!r}]", name))
         for model in models if version is not None else ():
             identities.append(self._include(model.__fingerprint__()[1:], "the constructor's arguments"))
+        if version is not None and isinstance(function, Transformed):
+            identities.append(self._include(function.transform, "the dataset's transform"))
+        if version is not None and isinstance(function, Scanner):
+            identities.append(self._include(function.state, "initial_state"))
         # Passing an argument by keyword makes the parameter's name matter.
         if keywords and version is None:
             identities.append(examine((function, sorted(keywords)), self.name).digest)

@@ -8,6 +8,7 @@ from oncemap.cache.digest import key_of
 from oncemap.cache.fingerprint import Part
 from oncemap.cache.inputs import Input
 from oncemap.cache.storage import FileVersion, public_url
+from oncemap.cache.storage.requests import overlapping
 from oncemap.cache.store import Cache
 
 TYPE_OF = "the type of "  # begins the name of a part for each column that is read
@@ -35,19 +36,17 @@ class Run(Struct):
 
 class History:
     def __init__(self, cache: Cache, name: object, run: Run) -> None:
-        self._cache, self._key, self._run = cache, key_of(name), run
-        self._earlier = cache.get_record("history", self._key, list[Run]) or []
-
-    def record(self) -> None:
-        others = [run for run in self._earlier if run != self._run]
-        self._cache.put_record("history", self._key, [self._run, *others][:_MAX_RUNS])
+        """It adds this run, and prepares the cache for it."""
+        self._run, key = run, key_of(name)
+        with overlapping():
+            cache.soon(cache.prepare)
+            self._earlier = cache.get_record("history", key, list[Run]) or []
+            others = [each for each in self._earlier if each != run]
+            cache.put_record("history", key, [run, *others][:_MAX_RUNS])
 
     def reason(self, changed_inputs: Sequence[Input] = (), is_anonymous: bool = False) -> str:
         """Empty if nothing like this step has run."""
-        differences = [
-            f"{item.kind if item.kind in ('variable', 'directory') else 'file'} {item.name} changed"
-            for item in changed_inputs
-        ]
+        differences = list(map(_described, changed_inputs))
         if not differences:
             # A lambda with other code, on other data, is most likely another lambda.
             alike = [
@@ -63,6 +62,12 @@ class History:
             ", ".join(differences[:_MAX_SHOWN] + more)
             or "an earlier run skipped rows or did not finish, or its results are gone"
         )
+
+
+def _described(item: Input) -> str:
+    if item.kind == "private":
+        return f"{item.name} is loaded with options or credentials of its own, so it cannot be checked"
+    return f"{item.kind if item.kind in ('variable', 'directory') else 'file'} {item.name} changed"
 
 
 def _differences(old: Run, new: Run) -> list[str]:

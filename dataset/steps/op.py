@@ -1,12 +1,13 @@
 """A step as an operation of a plan: it studies the user's function, and runs it at once or on a stream."""
 
 import copy
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from oncemap.cache.digest import key_of
+from oncemap.cache.digest import DIGEST_LENGTH, key_of
 from oncemap.cache.store import MissingObjectError
 from oncemap.frames import warn
 from oncemap.plan.node import Made, Node, Op, Stream
@@ -42,6 +43,15 @@ class Work:
     stateful: bool | None = None
     options: RunOptions = field(default_factory=RunOptions)
     name: str | None = None
+    fingerprint: str | None = None
+
+    @property
+    def pinned_code(self) -> str | None:
+        """What stands for the function. Two functions that are both at version "1" are still two."""
+        if self.version is None:
+            return self.fingerprint
+        is_fingerprint = re.fullmatch(f"[0-9a-f]{{{DIGEST_LENGTH}}}", version := str(self.version))
+        return version if is_fingerprint else key_of(self.name, version)
 
 
 class StepOp(Op):
@@ -78,7 +88,7 @@ class StepOp(Op):
 
     def _study(self, random_states: Mapping[str, str] | None) -> StudiedFunction:
         work = self._work
-        function, version = (bool, "built in") if work.function is None else (work.function, work.version)
+        function, version = (bool, "built in") if work.function is None else (work.function, work.pinned_code)
         studied = StudiedFunction(function, work.fn_kwargs, version, work.depends_on, self._settings, random_states)
         studied.name = studied.name if work.name is None else work.name
         return studied

@@ -6,7 +6,7 @@ from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
 
-from oncemap.cache.fingerprint.bindings import Unbound, cells, content_of, is_user_module, plain_member
+from oncemap.cache.fingerprint.bindings import Unbound, cells, class_attribute, content_of, is_user_module, plain_member
 from oncemap.cache.fingerprint.bytecode import VARIABLE_LOADS, Scope, accesses, is_captured, scopes
 
 # These reach a variable without loading it.
@@ -42,7 +42,9 @@ def _analyse(function: Any, unstable: frozenset[str], depth: int, num_arguments:
             leading, keywords, function = function.args + leading, function.keywords | keywords, function.func
         elif isinstance(function, MethodType):
             leading, function = (function.__self__, *leading), function.__func__
-        elif not isinstance(function, type) and isinstance(call := _own_call(function), FunctionType):
+        elif not isinstance(function, type) and isinstance(
+            call := class_attribute(type(function), "__call__"), FunctionType
+        ):
             leading, function = (function, *leading), call
         else:
             raise _OutOfSightError
@@ -56,10 +58,6 @@ def _analyse(function: Any, unstable: frozenset[str], depth: int, num_arguments:
     named = {name: value for name, value in keywords.items() if name not in positional[: code.co_posonlyargcount]}
     arguments = defaults | (function.__kwdefaults__ or {}) | dict(zip(positional, leading, strict=False)) | named
     return _Analysis(function, positional[len(leading)], arguments, unstable, depth).use
-
-
-def _own_call(instance: Any) -> Any:
-    return next((vars(base)["__call__"] for base in type(instance).__mro__ if "__call__" in vars(base)), None)
 
 
 class _Analysis:

@@ -119,7 +119,6 @@ class _Run:
         reason = ""
         if not step.options.keep_in_memory:
             history = self._history()
-            settings.cache.together(settings.cache.prepare, history.record)
             reason = (
                 history.reason(changed_inputs, step.function_name == "<lambda>")
                 if step.options.reuse

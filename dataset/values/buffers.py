@@ -45,6 +45,11 @@ def with_validity(array: pa.Array, is_present: Numbers) -> pa.Array:
     return pa.Array.from_buffers(array.type, len(array), [_bitmap(is_present), *array.buffers()[1:]])
 
 
+def with_gaps(dense: pa.Array, is_present: Numbers) -> pa.Array:
+    """Its values in the rows that are marked, and nulls in the others."""
+    return dense.take(with_validity(from_numpy(np.cumsum(is_present) - 1), is_present))
+
+
 def text_array(texts: Sequence[str]) -> pa.Array:
     joined = "".join(texts)
     if joined.isascii():

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from oncemap.values.buffers import Numbers, as_array, bytes_array, from_numpy, list_array, text_array, with_validity
+from oncemap.values.buffers import Numbers, as_array, bytes_array, from_numpy, list_array, text_array, with_gaps
 from oncemap.values.convert import conform, join, json_array, packed_array, to_values
 from oncemap.values.media import Encoded, Image, is_image
 from oncemap.values.packing import UnstorableError, is_tensor, tensor_to_numpy, unstorable_type
@@ -71,7 +71,7 @@ def _build(values: Any, level: _Level) -> pa.Array:
         return builders.pop()(values, level)
     is_present = np.array([value is not None for value in values])
     dense = builders.pop()([value for value in values if value is not None], level)
-    return dense.take(with_validity(from_numpy(np.cumsum(is_present) - 1), is_present))
+    return with_gaps(dense, is_present)
 
 
 def _from_container(values: Any, level: _Level) -> pa.Array:

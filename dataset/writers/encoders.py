@@ -120,7 +120,7 @@ def _escaped(text: bytes) -> bytes:
     )
 
 
-def check_finite(table: pa.Table) -> None:
+def check_finite(table: pa.Table, remedy: str = "Pass nan_as_null=True to write null for them") -> None:
     """JSON has no NaN and no infinity."""
     for field, column in zip(table.schema, table.columns, strict=True):
         if any(pa.types.is_floating(leaf) or is_json(leaf) for leaf in leaves(field.type)):
@@ -129,7 +129,7 @@ def check_finite(table: pa.Table) -> None:
             except ValueError:
                 raise ValueError(
                     f"The column {field.name!r} has NaN or infinity, which JSON cannot hold. "
-                    "Pass nan_as_null=True to write null for them, or use write_parquet."
+                    f"{remedy}, or use write_parquet."
                 ) from None
 
 
@@ -144,8 +144,10 @@ def write_csv(
 
     is_flat = [not (is_mutable(kind) or is_bytes(kind)) for kind in schema.types]
     flat = pa.schema([(f.name, f.type if keep else pa.large_string()) for f, keep in zip(schema, is_flat, strict=True)])
+    nested = [field.name for field in schema if is_mutable(field.type)]
     with csv.CSVWriter(file, flat, write_options=csv.WriteOptions(include_header=header, delimiter=sep)) as writer:
         for table in tables:
+            check_finite(table.select(nested), "Nested values are written as JSON, so replace those")
             columns = [
                 conform_all(table[field.name].chunks, field.type) if keep else _as_text(table[field.name])
                 for field, keep in zip(schema, is_flat, strict=True)

@@ -23,7 +23,10 @@ cache_option = click.option(
 
 def inventory_of(place: str | None) -> Inventory:
     place, local = place or os.environ.get("ONCEMAP_CACHE"), LocalCluster.load()
-    if local is not None and place in (None, local.cache_url):
+    # Another server may have a bucket of the same name.
+    if local and (
+        not place or (place == local.cache_url and os.environ.get("AWS_ENDPOINT_URL") in (None, local.s3_url))
+    ):
         local.use()
         place = local.cache_url
     return Inventory(Cache(place or user_cache_folder()))

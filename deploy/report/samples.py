@@ -8,7 +8,7 @@ from oncemap.cache.store import Cache
 from oncemap.notebook import shown_values
 from oncemap.refs import Object, from_ipc
 from oncemap.sources.format import Parsed, Scan
-from oncemap.steps.change import Edit
+from oncemap.steps.manifest import Manifest
 
 
 def sample_of(cache: Cache, note: Note, count: int) -> dict[str, list[str]]:
@@ -24,8 +24,9 @@ def sample_of(cache: Cache, note: Note, count: int) -> dict[str, list[str]]:
 
 
 def _first_columns(cache: Cache, key: str) -> dict[str, Object]:
-    for variant in (cache.get_record("steps", key, list[Variant[list[list[Edit]]]]) or [])[:1]:
-        edits = (edit for pieces in variant.value for edit in pieces if edit.written and edit.rows_out)
+    for variant in (cache.get_record("steps", key, list[Variant[Manifest]]) or [])[:1]:
+        by_block = variant.value if isinstance(variant.value, list) else [variant.value.shapes]
+        edits = (edit for pieces in by_block for edit in pieces if edit.written and edit.rows_out)
         return next(({name: each.values for name, each in edit.written.items()} for edit in edits), {})
     blocks = [block for scan in cache.get_record("steps", key, list[Scan]) or [] for block in scan.parsed]
     blocks += [

@@ -270,6 +270,20 @@ CHANGES = {
         fn = lambda row: {'v': ThreadPoolExecutor().submit(lambda: open('k' + str(1)).read()).result()}
         #: k1
         «1¦2»""",
+    "file read by a module named like Python's": "from inspector import fn\n#: inspector.py\nfn = lambda r: {'v': open(f'k{1}').read()}\n#: k1\n«1¦2»",
+    "file opened for appending first": "def fn(row):\n  open(f'k{1}', 'a').close()\n  return {'v': open(f'k{1}').read()}\n#: k1\n«1¦2»",
+    "file that a glob tests for": "import glob\nfn = lambda row: {'v': glob.glob('d/*/label')}\n#: d/a/«other¦label»",
+    "file tested with access": "import os\nfn = lambda row: {'v': os.access(f'k{1}', os.R_OK)}\n#: k«0¦1»",
+    "file in a default": "import pyarrow as pa\ndef fn(row, path='k.txt'): return {'v': pa.OSFile(path).read().decode()}\n#: k.txt\n«1¦2»",
+    "file in an attribute": """
+        import pyarrow as pa
+        class F:
+          def __call__(self, row): return {'v': pa.OSFile(self.path).read().decode()}
+        fn = F(); fn.path = 'k.txt'
+        #: k.txt
+        «1¦2»""",
+    "locals of the frame": "import sys\ndef fn(row):\n  «a, b¦b, a» = 1, 2\n  return {'v': sys._getframe().f_locals['a']}",
+    "seed of a captured dataset": "import oncemap\nD = oncemap.Dataset.range(99).seed(«1¦2»)\nfn = lambda row: {'v': D.shuffle()[0]}",
     "file that appears": "import os\nfn = lambda row: {'v': os.path.exists('b')}\n#: «a¦b»",
     "folder listing": "import glob\nfn = lambda row: {'v': sorted(glob.glob('d/*'))}\n#: d/«a¦b»",
     "variable": "import os\nos.environ['MODE'] = '«a¦b»'\nfn = lambda row: {'v': os.environ['MODE']}",

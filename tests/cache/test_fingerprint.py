@@ -6,6 +6,7 @@ import sys
 import sysconfig
 import types
 
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -233,3 +234,56 @@ def test_rays_replacement_of_print_changes_no_key(monkeypatch):
     assert fingerprint(noisy) == before
     monkeypatch.setattr("builtins.print", lambda *values: None)
     assert fingerprint(noisy) != before
+
+
+def test_a_version_stands_for_one_function_alone():
+    def double(row):
+        return {"m": 2 * row["n"]}
+
+    def square(row):
+        return {"m": row["n"] ** 2}
+
+    assert [DS.map(each, version="1")["m"][:] for each in (double, square)] == [[2, 4], [1, 4]]
+    assert [DS.map(each, new_fingerprint="1")["m"][:] for each in (double, square)] == [[2, 4], [2, 4]]
+    for add in (1, 2):
+        shifted = DS.with_transform(lambda batch, add=add: {"n": [n + add for n in batch["n"]]})
+        assert shifted.map(double, version="1").with_format(None)[0]["m"] == 2 + 2 * add
+        assert list(Dataset.range(1).scan(add, lambda total, n: (total, total), version="1")) == [add]
+
+
+def test_a_file_among_a_constructors_arguments_counts(tmp_path):
+    class Reads:
+        def __init__(self, path):
+            self.text = pa.OSFile(path).read().decode()
+
+        def __call__(self, row):
+            return {"v": self.text}
+
+    for text in "ab":
+        (path := tmp_path / "weights").write_text(text)
+        assert DS.map(Reads, fn_constructor_args=[str(path)])[0]["v"] == text
+
+
+def test_a_member_of_a_namespace_package_has_its_own_version(tmp_path):
+    site = tmp_path / "site-packages"
+
+    def install(name, version):
+        for old in site.glob(f"{name}-*"):
+            shutil.rmtree(old)
+        (site / "space/cloud" / name).mkdir(parents=True, exist_ok=True)
+        (site / "space/cloud" / name / "__init__.py").write_text(f"V = {version}")
+        (site / f"{name}-{version}.dist-info").mkdir()
+        (site / f"{name}-{version}.dist-info/RECORD").write_text(f"space/cloud/{name}/__init__.py,,")
+
+    script = f"""
+        import sys, oncemap
+        sys.path.append({str(site)!r})
+        def fn(row):
+            from space.cloud import second
+            return {{"v": second.V}}
+        print(oncemap.Dataset.from_dict({{"n": [1]}}).map(fn)[0]["v"])
+    """
+    install("first", 1)
+    for version in (1, 2):
+        install("second", version)
+        assert run_script(script, tmp_path).stdout == f"{version}\n"

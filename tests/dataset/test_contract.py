@@ -1,6 +1,5 @@
 """What holds on both executors, with the cache in a folder and in a bucket."""
 
-import os
 import time
 import traceback
 
@@ -9,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from oncemap import Dataset, load_dataset
-from support import in_files, write_jsonl, write_parquet
+from support import in_files, is_there, write_jsonl, write_parquet
 
 pytestmark = pytest.mark.usefixtures("executor", "cache")
 
@@ -97,7 +96,7 @@ class BadRowError(Exception):
 def test_a_failure_keeps_its_type_and_finished_rows(ds, calls, tmp_path):
     poison = tmp_path / "poison"
     poison.touch()
-    is_poisoned = lambda: os.access(f"{tmp_path}/poison", os.F_OK)  # noqa: E731
+    is_poisoned = lambda: is_there(f"{tmp_path}/poison")  # noqa: E731
 
     def fragile(row):
         if row["n"] == 27 and is_poisoned():

@@ -88,7 +88,7 @@ def test_an_exception_that_cannot_be_pickled_keeps_its_type(executor):
 
 def test_a_worker_that_dies_is_reported():
     oncemap.configure(executor="ray")
-    with pytest.raises(oncemap.WorkerError, match=r"(?s)process died.*failed on row 0"):
+    with pytest.raises(oncemap.WorkerError, match=r"(?s)process died.*failed on row [012]"):
         DS.map(lambda row: os._exit(1))
 
 

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 import oncemap
 from oncemap import Dataset, StorageError, load_dataset
 from oncemap.cache.storage import LocalStorage, requests
-from support import ROOT, in_files, run_script
+from support import ROOT, in_files, is_there, run_script
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(skipped|skipping)")
 
@@ -38,7 +38,7 @@ def breaks(tmp_path):
                 os.mkdir(f"{self.path}/{row}")
 
         def check(self, n):
-            if os.access(f"{self.path}/{n}", os.F_OK):
+            if is_there(f"{self.path}/{n}"):
                 raise ConnectionError(f"no answer for {n}")
             return n
 
@@ -113,7 +113,7 @@ def test_skipping_and_then_mending_gives_the_rows_of_a_clean_run(tmp_path_factor
     folder = tmp_path_factory.mktemp("skips")
 
     def check(n):
-        if os.access(f"{folder}/{n}", os.F_OK):
+        if is_there(f"{folder}/{n}"):
             raise ValueError(n)
         return n
 
@@ -151,7 +151,7 @@ def test_retries_are_per_row(tmp_path, calls, executor, is_async):
         calls.note()
         n, row["n"] = row["n"], None
         for attempt in range(n % 3):
-            if not os.access(marker := f"{tmp_path}/{n}-{attempt}", os.F_OK):
+            if not is_there(marker := f"{tmp_path}/{n}-{attempt}"):
                 os.mkdir(marker)
                 raise ConnectionError
         return {"n": n}
@@ -183,7 +183,7 @@ def test_a_row_that_hangs(executor, is_async):
 
 def test_compiled_code_that_hangs_loses_its_process(tmp_path):
     def hang_once(row):
-        if not os.access(f"{tmp_path}/hung", os.F_OK):
+        if not is_there(f"{tmp_path}/hung"):
             os.mkdir(f"{tmp_path}/hung")
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM])
             while True:

@@ -161,3 +161,17 @@ def test_single_files(tmp_path):
 def test_a_single_file_in_s3(s3, bucket):
     oncemap.Dataset.from_dict({"n": [1]}).to_json(f"{bucket}/a.jsonl")
     assert s3.cat_file(f"{bucket}/a.jsonl") == b'{"n":1}\n'
+
+
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_a_format_of_some_columns_shows_those_made_from_them(is_lazy):
+    ds = oncemap.Dataset.from_dict({"a": [1], "s": [{"x": 2}], "hidden": [3]}).with_format("numpy", ["a", "s"])
+    ds = ds.lazy() if is_lazy else ds
+    assert next(iter(ds.map(lambda row: {"b": row["a"] + 4}).flatten())) == {"a": 1, "s.x": 2, "b": 5}
+
+
+def test_options_have_their_effect_or_are_refused(tmp_path):
+    ds = oncemap.Dataset.from_generator(lambda: [{"n": 1}], keep_in_memory=True)
+    assert ds.to_list() == [{"n": 1}] and not (tmp_path / "cache").exists()
+    with pytest.raises(ValueError, match="by_column"):
+        ds.batch(by_column="n", batch_fn=len)

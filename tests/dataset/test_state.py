@@ -8,16 +8,18 @@ import os
 import pkgutil
 import random
 import sys
+import tempfile
 import uuid
 import warnings
 from collections import Counter, defaultdict
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import oncemap
 from oncemap import Dataset
-from support import in_files
+from support import in_files, run_script
 
 ROWS = [{"word": word} for word in "abacbdab"]
 
@@ -32,6 +34,9 @@ CARRYING = {
     "dict of seen": "seen = {}\ndef fn(w):\n  if w in seen: return False\n  seen[w] = 1\n  return True",
     "counter": "n = 0\ndef fn(w):\n  global n\n  n += 1\n  return n",
     "previous": "last = None\ndef fn(w):\n  global last\n  if last is None: last = w\n  old, last = last, w\n  return old",
+    "previous, early return": "last = None\ndef fn(w):\n  global last\n  if last is None:\n    last = w\n    return ''\n  old, last = last, w\n  return old",
+    "previous, by else": "last = ''\ndef fn(w):\n  global last\n  if not last: old = last = w\n  else: old, last = last, w\n  return old",
+    "previous of a key": "last = {}\ndef fn(w):\n  if w not in last:\n    last[w] = 0\n    return 0\n  last[w] = n = last[w] + 1\n  return n",
     "best": "top = None\ndef fn(w):\n  global top\n  if top is None or w > top: top = w\n  return top",
     "vocabulary": "ids = {}\nfn = lambda w: ids.setdefault(w, len(ids))",
     "default vocabulary": "ids = defaultdict(lambda: len(ids))\nfn = lambda w: ids[w]",
@@ -105,6 +110,36 @@ def test_a_file_read_once_by_a_memo_counts_for_every_block(ds, tmp_path):
         path.write_text(suffix)
         result = ds.map(lambda row: {"v": row["word"] + load()})
         assert (result["v"], result.stats()[-1].rows_computed) == ([row["word"] + suffix for row in ROWS], computed)
+
+
+def words_in(path):
+    return ({"word": word} for word in open(f"{path}.txt").read().split())
+
+
+@pytest.mark.parametrize("way", ["memo", "generator"])
+def test_a_dataset_made_inside_the_function_counts_for_every_block(ds, tmp_path, way):
+    name = f"{tmp_path}/suffix"
+    memo = functools.cache(lambda: oncemap.load_dataset("text", data_files=f"{name}.txt")["train"][0]["text"])
+    load = memo if way == "memo" else lambda: Dataset.from_generator(words_in, gen_kwargs={"path": name})[0]["word"]
+    for suffix in "!?":
+        (tmp_path / "suffix.txt").write_text(suffix)
+        assert ds.map(lambda row: {"v": load() + row["word"][:0]})["v"] == [suffix] * len(ROWS)
+
+
+def test_a_generator_in_an_imported_module_is_watched(tmp_path):
+    (tmp_path / "data.py").write_text(
+        "import oncemap, os\nds = oncemap.Dataset.from_generator(lambda: [{'v': os.environ['MODE']}])"
+    )
+    printed = [run_script("import data; print(data.ds[0]['v'])", tmp_path, MODE=mode).stdout for mode in "ab"]
+    assert printed == ["a\n", "b\n"]
+
+
+@pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="There is no such folder.")
+def test_a_file_in_shared_memory_is_no_device(ds):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        for text in "ab":
+            Path(folder, "k").write_text(text)
+            assert ds.map(lambda row: {"v": Path(folder, "k").read_text()})[0]["v"] == text
 
 
 def test_a_file_read_for_one_row_counts_for_its_block_alone(ds, tmp_path, executor):

@@ -113,6 +113,7 @@ def test_what_a_job_may_not_carry(tmp_path, monkeypatch, given, message):
 
 def test_ordinary_names_are_no_secrets():
     assert not any(map(is_secret_name, ["TOKENIZERS_PARALLELISM", "MAX_TOKENS", "SORT_KEY", "RAY_AUTH_TOKEN_PATH"]))
+    assert all(map(is_secret_name, ["PGPASSWORD", "OPENAI_KEY", "AZURE_STORAGE_KEY", "MYSQL_PWD", "SECRET_KEY_BASE"]))
 
 
 def test_a_script_below_the_uploaded_folder(tmp_path):

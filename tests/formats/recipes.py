@@ -86,8 +86,8 @@ def steps():
         "batched": memory.map(split_words, batched=True, remove_columns=memory.column_names),
         "inputs": memory.map(decorate),
         "parsed": parsed.map(count_words),
-        # A version keeps NumPy's own out of the key.
-        "values": Dataset.range(2).map_with_index(value_at, version="1"),
+        # This keeps NumPy's version out of the key.
+        "values": Dataset.range(2).map_with_index(value_at, new_fingerprint="1"),
     }
 
 

@@ -2,10 +2,9 @@
 
 import io
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -13,10 +12,9 @@ import pyarrow as pa
 from oncemap.cache.storage import LocalStorage
 from oncemap.cache.store import Cache
 from oncemap.reader import Reader
-from oncemap.refs import Ref
 from oncemap.sources import streams
 from oncemap.sources.format import Portion, RowGroups, Scan, Source
-from oncemap.sources.tables import TableFormat, UnreadableError, joined, readable_as, schema_of
+from oncemap.sources.tables import ColumnInPlace, TableFormat, UnreadableError, joined, readable_as, schema_of
 from oncemap.values.buffers import empty_table
 from oncemap.values.convert import conform_all
 from oncemap.values.types import leaves
@@ -24,17 +22,8 @@ from oncemap.values.types import leaves
 _FILE_MAGIC = b"ARROW1"
 
 
-class ArrowColumn(Ref):
+class ArrowColumn(ColumnInPlace):
     """In the batches between two byte offsets."""
-
-    is_encoded = True
-
-    def __init__(self, source: Source, file_identity: str, batches: RowGroups, name: str, nbytes: int) -> None:
-        self._source, self._place, self._name = source, (file_identity, batches.first, batches.stop), name
-        self.num_rows, self.nbytes = batches.num_rows, nbytes
-
-    def _details(self) -> object:
-        return self._place, self._name
 
     def read(self, reader: Reader, kind: pa.DataType) -> pa.ChunkedArray:
         source, (_, start, stop) = self._source, self._place
@@ -51,6 +40,7 @@ class ArrowColumn(Ref):
 class Arrow(TableFormat):
     name = "arrow"
     extensions = (".arrow", ".arrows", ".feather", ".ipc")
+    in_place = ArrowColumn
 
     def scan(self, portion: Portion, cache: Cache) -> tuple[Scan, bool]:
         source = portion.sources[0]
@@ -73,9 +63,6 @@ class Arrow(TableFormat):
             for batch in batches:
                 batch.validate(full=True)
                 yield pa.Table.from_batches([batch])
-
-    def in_place(self, source: Source, scan: Scan) -> Callable[[Any, str, int], Ref]:
-        return partial(ArrowColumn, source, source.file.identity)
 
 
 def _seekable(head: bytes, stream: Any, stack: ExitStack) -> Any:

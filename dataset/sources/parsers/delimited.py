@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from oncemap.cache.digest import key_of
 from oncemap.sources import streams
 from oncemap.sources.chunks import Chunk, LineError
 from oncemap.sources.format import Conversion, Reading, Source
@@ -65,8 +64,8 @@ class Csv(LineParser[Dialect]):
         if any(kind not in (str, "str", "string", object, "object") for kind in declared):
             raise ValueError("dtype can only keep columns as str. For other types, pass features=.")
 
-    def content_key(self, content: Any, source: Source) -> str:
-        return key_of(super().content_key(content, source), self._default_separator(source))
+    def told_by_name(self, source: Source) -> list[str]:
+        return [self._default_separator(source)]
 
     def _default_separator(self, source: Source) -> str:
         return "\t" if streams.extension_of(source.file.url) in (".tsv", ".tab") else ","
@@ -215,7 +214,7 @@ def _column_names(written: tuple[str, ...]) -> list[str]:
 def _parse_regular(text: bytes, dialect: Dialect, num_lines: int) -> tuple[list[pa.Array], Any] | None:
     from pyarrow import csv as arrow_csv
 
-    (quotes, is_regular), names = quoting.survey(text, dialect), list(map(str, range(len(dialect.names))))
+    (quotes, is_regular), names = quoting.find_quotes(text, dialect), list(map(str, range(len(dialect.names))))
     # Arrow takes stray and open quotes without a word, and drops a leading byte-order mark.
     if len(names) < 2 or len(quotes) % 2 or text[0] == 0xEF or not is_regular[False]:
         return None

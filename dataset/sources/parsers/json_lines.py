@@ -38,7 +38,10 @@ class Json(LineParser[None]):
             return None
         # In a file that is named for lines, such a line is more likely a cut one.
         goes_on = line.startswith(b"{") and line.endswith((b",", b"[", b"{", b":"))
-        return None if goes_on and extension_of(source.file.url) == ".json" else _LINES
+        return None if goes_on and self.told_by_name(source) else _LINES
+
+    def told_by_name(self, source: Source) -> list[str]:
+        return ["may be a document"] * (extension_of(source.file.url) == ".json")
 
     def document(self, stream: Any) -> Iterator[Chunk]:
         return in_chunks(Document(stream).records(self.field), self.skips)

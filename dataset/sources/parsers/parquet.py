@@ -1,10 +1,9 @@
 """Parquet, read in place: only the footer at first, and later only the columns that are needed."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -12,10 +11,9 @@ import pyarrow as pa
 from oncemap.cache.storage.ranges import RangedFile
 from oncemap.cache.store import Cache
 from oncemap.reader import Reader
-from oncemap.refs import Ref
 from oncemap.sources.chunks import Chunk, Placed
 from oncemap.sources.format import Portion, RowGroups, Scan, Source
-from oncemap.sources.tables import TableFormat, UnreadableError, joined, readable_as, schema_of
+from oncemap.sources.tables import ColumnInPlace, TableFormat, UnreadableError, joined, readable_as, schema_of
 from oncemap.values.convert import conform_all
 
 _MAX_FOOTERS = 32
@@ -46,16 +44,7 @@ def _byte_ranges(parquet: Any, groups: range, names: Collection[str]) -> Iterato
             yield start, start + column.total_compressed_size
 
 
-class ParquetColumn(Ref):
-    is_encoded = True
-
-    def __init__(self, source: Source, file_identity: str, groups: RowGroups, name: str, nbytes: int) -> None:
-        self._source, self._place, self._name = source, (file_identity, groups.first, groups.stop), name
-        self.num_rows, self.nbytes = groups.num_rows, nbytes
-
-    def _details(self) -> object:
-        return self._place, self._name
-
+class ParquetColumn(ColumnInPlace):
     def read(self, reader: Reader, kind: pa.DataType) -> pa.ChunkedArray:
         if self.identity not in reader.fetched:
             self._fetch_with_neighbours(reader)
@@ -89,6 +78,7 @@ class Parquet(TableFormat):
     name = "parquet"
     extensions = (".parquet", ".parq", ".pq")
     releases_gil = True
+    in_place = ParquetColumn
 
     def codec(self, source: Source) -> None:
         """Spark's .gz.parquet and pandas' .parquet.gzip are compressed inside."""
@@ -120,9 +110,6 @@ class Parquet(TableFormat):
             )
             table = reader.read_all(use_threads=False)
         yield table
-
-    def in_place(self, source: Source, scan: Scan) -> Callable[[Any, str, int], Ref]:
-        return partial(ParquetColumn, source, source.file.identity)
 
 
 def _row_groups(footer: Any, owner_of_leaf: list[int]) -> Iterator[RowGroups]:

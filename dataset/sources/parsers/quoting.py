@@ -17,7 +17,7 @@ def positions(text: bytes, character: str | None) -> Indices:
     return np.flatnonzero(np.frombuffer(text, np.uint8) == ord(character))
 
 
-class _Survey(NamedTuple):
+class _Quotes(NamedTuple):
     quotes: Indices
     is_regular: tuple[bool, bool]  # if the text begins outside quotes, and if inside
 
@@ -25,7 +25,7 @@ class _Survey(NamedTuple):
 _latest = threading.local()
 
 
-def survey(text: bytes, dialect: Dialect) -> _Survey:
+def find_quotes(text: bytes, dialect: Dialect) -> _Quotes:
     """Regular quotes each open a value, close one or are doubled. Then their count alone tells what is inside."""
     # A block is asked about three times.
     if getattr(_latest, "text", None) is not text or _latest.dialect != dialect:
@@ -35,8 +35,8 @@ def survey(text: bytes, dialect: Dialect) -> _Survey:
         # At either end of the text, clipping looks at the quote itself.
         may_open, may_close = (may_touch[data.take(quotes + step, mode="clip")] for step in (-1, 1))
         outside, inside = (is_plain and bool(may_open[at::2].all() and may_close[1 - at :: 2].all()) for at in (0, 1))
-        _latest.text, _latest.dialect, _latest.survey = text, dialect, _Survey(quotes, (outside, inside))
-    found: _Survey = _latest.survey
+        _latest.text, _latest.dialect, _latest.quotes = text, dialect, _Quotes(quotes, (outside, inside))
+    found: _Quotes = _latest.quotes
     return found
 
 
@@ -53,7 +53,7 @@ def _patterns(dialect: Dialect) -> tuple[Any, Any]:
 def ends_inside(text: bytes, dialect: Dialect, begins_inside: bool = False) -> bool:
     if not dialect.quote or dialect.quote.encode() not in text:
         return begins_inside
-    quotes, is_regular = survey(text, dialect)
+    quotes, is_regular = find_quotes(text, dialect)
     if is_regular[begins_inside]:
         return bool((len(quotes) + begins_inside) % 2)
     value, rest = _patterns(dialect)
@@ -65,7 +65,7 @@ def ends_inside(text: bytes, dialect: Dialect, begins_inside: bool = False) -> b
 
 def first_record(text: bytes, dialect: Dialect) -> int:
     """For lines from the middle of a file. Only one of the two states at their start fits the quotes, as a rule."""
-    quotes, is_regular = survey(text, dialect)
+    quotes, is_regular = find_quotes(text, dialect)
     if is_regular != (False, True):
         return 0
     ends = positions(text, "\n")

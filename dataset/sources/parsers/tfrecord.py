@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from oncemap.sources import streams
@@ -13,7 +12,7 @@ from oncemap.sources.chunks import Chunk, LineError, Record, in_chunks
 from oncemap.sources.format import Conversion, Reading, Source
 from oncemap.sources.parsing import Parser
 from oncemap.tfrecords import FOOTER, HEADER, checksum, example_class
-from oncemap.values.buffers import from_numpy, to_numpy, with_validity
+from oncemap.values.buffers import to_numpy, with_gaps
 from oncemap.values.convert import conform, list_lengths
 from oncemap.values.types import is_list, is_text
 
@@ -29,10 +28,7 @@ class _Values:
     def __call__(self, array: pa.Array) -> pa.Array:
         if is_list(self.kind) or not is_list(array.type):
             return conform(array, self.kind)
-        is_present = to_numpy(array.is_valid())
-        return conform(
-            array.flatten().take(with_validity(from_numpy(np.cumsum(is_present) - 1), is_present)), self.kind
-        )
+        return conform(with_gaps(array.flatten(), to_numpy(array.is_valid())), self.kind)
 
 
 @dataclass(frozen=True, kw_only=True)

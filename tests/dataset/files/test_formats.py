@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from oncemap import Dataset, Features, Image, List, MalformedFileError, Value, load_dataset
 from oncemap.sources import chunks, streams
 from oncemap.sources.parsers import json_document
-from support import exactly, load_bytes
+from support import exactly, load_bytes, run_script
 
 ROWS = [
     {"x": 0.0, "id": 2**63 + 1, "day": "2020-01-01"},
@@ -340,3 +340,21 @@ def test_an_array_on_the_first_line_is_a_bad_record(tmp_path):
     with pytest.warns(match="skipped 1"):
         ds = load_bytes(tmp_path, "json", '[1, 2]\n{"n": 3}\n', on_error="skip")
     assert ds.to_list() == [{"n": 3}] and ds.errors[0].place.endswith("line 1")
+
+
+@pytest.mark.filterwarnings("ignore:.*skipped")
+@pytest.mark.parametrize(
+    ("name", "data"), [("a.json", b'{"a": 1,\n"b": 2}'), ("a.jsonl.gz", gzip.compress(b'{"a": 1}', mtime=0))]
+)
+def test_the_same_bytes_under_another_extension_are_parsed_again(tmp_path, name, data):
+    assert len(load_bytes(tmp_path, "json", data, "a.jsonl", on_error="skip")) == 0
+    assert load_bytes(tmp_path, "json", data, name, on_error="skip")["a"] == [1]
+
+
+def test_an_option_that_is_a_set_has_one_key(tmp_path):
+    (tmp_path / "a.csv").write_text("n\nx\n")
+    script = """
+        from oncemap import load_dataset
+        print(load_dataset("csv", data_files="a.csv", na_values=set("xyzuvw"))["train"].stats()[0].rows_computed)
+    """
+    assert [run_script(script, tmp_path, PYTHONHASHSEED=seed).stdout for seed in "12"] == ["1\n", "0\n"]

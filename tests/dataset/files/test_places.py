@@ -2,15 +2,17 @@ import gzip
 import io
 import json
 import os
+import zipfile
 from pathlib import Path
 
+import PIL.Image
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import oncemap
 from hub import TOKEN, Handler, Hub, serving
-from oncemap import ClassLabel, SourceChangedError, load_dataset
+from oncemap import ClassLabel, Dataset, SourceChangedError, load_dataset
 from oncemap.sources import chunks
 from support import write_jsonl
 
@@ -132,6 +134,11 @@ def test_hub_datasets_with_configs_and_revisions(hub, calls):
     assert unread["n"] == [1, 2] == load_dataset("owner/reviews", revision=first, split="train")["n"]
     assert load_dataset("owner/reviews", split="train")["n"] == [7]
     assert load_dataset("parquet", data_files="hf://datasets/owner/reviews/plain/*.parquet")["train"]["n"] == [3, 7]
+    for path, files in [
+        ("parquet", "hf://datasets/owner/reviews/plain/*.parquet"),
+        ("owner/reviews", "plain/*.parquet"),
+    ]:
+        assert load_dataset(path, data_files=files, revision=first)["train"]["n"] == [3, 1, 2]
     hub.downloads.clear()
     load_dataset("owner/reviews", "table")
     assert hub.downloads == ["README.md"]
@@ -246,3 +253,52 @@ def test_all_includes_the_files_that_fit_no_split(tmp_path):
     for name in ("a", "test"):
         (tmp_path / f"{name}.txt").write_text(name)
     assert load_dataset(str(tmp_path), split="all")["text"] == ["test", "a"]
+
+
+def zipped(name, text):
+    with zipfile.ZipFile(sink := io.BytesIO(), "w") as archive:
+        archive.writestr(name, text)
+    return sink.getvalue()
+
+
+def test_a_token_in_a_url_reaches_no_row_and_no_record(tmp_path):
+    PIL.Image.new("L", (3, 2)).save(image := io.BytesIO(), "png")
+    files = {"/a.zip": zipped("a.csv", "n\n1\n"), "/a.csv": b"n\n1\n", "/a.png": image.getvalue()}
+
+    class Files(Handler):
+        def do_GET(self):
+            self.answer_range(content := files[self.path.partition("?")[0]], ETag=hash(content))
+
+        do_HEAD = do_GET
+
+    with serving(Files) as url:
+        for name in ("a.zip", "a.csv"):
+            assert load_dataset("csv", data_files=f"{url}/{name}?token=hid/den")["train"].to_list() == [{"n": 1}]
+        images = Dataset.from_dict({"image": [f"{url}/a.png?token=hid/den"]}).cast_column("image", oncemap.Image())
+        assert images.map(lambda row: {"width": row["image"].width})["width"] == [3]
+    records = [path for path in (tmp_path / "cache").rglob("*") if path.is_file() and "objects" not in path.parts]
+    assert not any(b"hid/den" in path.read_bytes() for path in records)
+
+
+def test_a_source_that_a_function_loads_with_its_own_keys_is_never_stale(s3, bucket, monkeypatch):
+    keys = {"key": os.environ["AWS_ACCESS_KEY_ID"], "secret": os.environ["AWS_SECRET_ACCESS_KEY"]}
+
+    def look_up(row):
+        return load_dataset("text", data_files=f"{bucket}/k.txt", storage_options=keys)["train"][0]
+
+    for text in "ab":
+        s3.pipe(f"{bucket}/k.txt", text.encode())
+        with monkeypatch.context() as patch:
+            patch.setenv("AWS_SECRET_ACCESS_KEY", "of nobody")
+            ds = Dataset.from_dict({"n": [1]}).map(look_up)
+        assert ds["text"] == [text]
+    assert "cannot be checked" in ds.stats()[-1].reason
+
+
+def test_other_files_in_a_folder_give_no_rows(tmp_path):
+    folder = folder_of(tmp_path / "data", ["train.jsonl", "test.jsonl", "metadata.jsonl"])
+    (tmp_path / "data/train_code.zip").write_bytes(zipped("run.py", '{"n": 9}'))
+    with pytest.warns(UserWarning, match="metadata.jsonl"):
+        splits = load_dataset("json", data_dir=folder)
+    assert {name: ds["n"][:] for name, ds in splits.items()} == {"train": [0], "test": [1]}
+    assert load_dataset("json", data_files=f"{folder}/train_code.zip")["train"]["n"] == [9]

@@ -213,3 +213,21 @@ def test_saving_over_a_local_source_and_empty_datasets(tmp_path):
         load_dataset(out)
     with pytest.raises(FileNotFoundError, match="holds no saved dataset"):
         load_from_disk(tmp_path)
+
+
+def test_each_output_in_a_folder_is_read_as_it_was_written(tmp_path):
+    for split, names in {"train": ["a", "b", "c"], "test": ["b", "c"]}.items():
+        labelled = Dataset.from_dict({"label": ["b", None]}).cast_column("label", oncemap.ClassLabel(names=names))
+        labelled.write_csv(tmp_path / "out" / split)
+    (tmp_path / "out/README.md").write_text("Labels")
+    for ds in load_dataset(tmp_path / "out").values():
+        assert ds["label"] == [ds.features["label"].str2int("b"), None]
+    with pytest.raises(ValueError, match="labels or features of the column 'label' differ"):
+        load_dataset("csv", data_files=tmp_path / "out")
+
+
+def test_what_would_not_read_back_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="'x' has NaN"):
+        Dataset.from_dict({"x": [[1.0, np.nan]]}).write_csv(tmp_path / "out")
+    with pytest.raises(ValueError, match="Cannot write a lz4 file"):
+        numbers(0, 2).to_json(tmp_path / "a.jsonl.lz4")

@@ -223,3 +223,19 @@ def test_a_host_downloads_its_share_once_and_not_what_is_behind_it(is_cached, bu
     loader.load_state_dict(loader.state_dict() | {"position": 3000})
     seen, requests = downloads("second", loader)
     assert len(seen) == 50 and len(set(requests)) <= 2
+
+
+def test_a_split_keeps_its_rows_in_later_epochs():
+    splits = Dataset.range(40).seed(0).shuffle().train_test_split(0.25)
+    assert set(splits["train"].repeat(3)) == set(range(40)) - set(splits["test"])
+    lazy = numbered(40).lazy().shuffle(0, buffer_size=20).train_test_split(0.25, seed=1)
+    seen = {int(n) for batch in lazy["train"].loader(5, num_epochs=3) for n in batch["n"]}
+    assert seen == set(range(40)) - {row["n"] for row in lazy["test"]}
+    drawn = Dataset.range(4).random_map(lambda n, rng: rng.random(), seed=0).train_test_split(1, seed=0)
+    assert len(set(drawn["train"].repeat(2))) == 6
+
+
+def test_a_repeated_mix_uses_up_a_shuffled_dataset_before_any_row_comes_again():
+    mixed = Dataset.mix([Dataset.range(20).seed(0).shuffle(), Dataset.range(100, 106)]).repeat(7)
+    drawn = [n for n in mixed if n < 100]
+    assert sorted(drawn[:20]) == sorted(drawn[20:40]) == list(range(20)) and drawn[:20] != drawn[20:40]
