@@ -41,17 +41,18 @@ def run_child(module: str, case: Case, contender: str, files: list[str], scratch
     command = [sys.executable, "-m", "benchmarks.child", module, case.name, contender, scratch]
     models = os.environ.get("HF_HOME") or os.path.expanduser("~/.cache/huggingface")
     variables = os.environ | {"XDG_CACHE_HOME": scratch, "HF_HOME": models}
-    began, samples, given = time.time(), [], json.dumps(files)
-    with subprocess.Popen(command, env=variables, text=True, stdin=-1, stdout=-1, stderr=-1) as child:
+    (listed := Path(scratch, "files.json")).write_text(json.dumps(files))
+    began, samples = time.time(), []
+    with subprocess.Popen(command, env=variables, text=True, stdout=-1, stderr=-1) as child:
         while child.returncode is None:
             try:
-                out, err = child.communicate(given, SAMPLING_SECONDS)
+                out, err = child.communicate(timeout=SAMPLING_SECONDS)
             except subprocess.TimeoutExpired:
-                given = None
                 with suppress(psutil.Error):
                     process = psutil.Process(child.pid)
                     samples.append((time.time(), sum(map(private_bytes, [process, *process.children(recursive=True)]))))
     elapsed = time.time() - began
+    listed.unlink()
     if child.returncode or "REPORT" not in out:
         sys.exit(f"{contender} failed on {case.name}:\n{err[-4000:]}")
     report = json.loads(out.rpartition("REPORT")[2].splitlines()[0])

@@ -165,6 +165,7 @@ CASES = [
     Case("skewed files and rows", "skewed", 2, EVERYONE),
     Case("2,000 Parquet files", "many_files", 2, EVERYONE),
     IN_BUCKET,
+    replace(IN_BUCKET, name="bucket, cold, four times the rows", input="passages"),
     replace(IN_BUCKET, name="bucket, warm", contenders=WITH_A_CACHE, earlier=slice(None)),
     replace(
         IN_BUCKET,

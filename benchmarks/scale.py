@@ -1,4 +1,4 @@
-"""The driver's cost for very many blocks, and how well many workers are kept busy. Run as a module."""
+"""Very many blocks, many workers, and more data than memory. Run as a module."""
 
 import argparse
 import json
@@ -96,15 +96,44 @@ def many_workers(folder: Path) -> None:
         cluster.shutdown()
 
 
+def much_data(folder: Path, gigabytes: int) -> None:
+    """To be run with less memory than that. The text is random, so it is as large in every format."""
+    rows = gigabytes * 1_000_000
+    with open(folder / "data.jsonl", "w") as file:
+        file.writelines(f'{{"n": {n}, "text": "{os.urandom(490).hex()}"}}\n' for n in range(rows))
+    oncemap.configure(cache=folder / "cache", progress=False)
+    os.environ["XDG_CACHE_HOME"] = str(folder)
+    stages: dict[str, Callable[[Any], Any]] = {
+        "load": lambda _: oncemap.load_dataset(folder / "data.jsonl", split="train"),
+        "map": lambda ds: ds.map(lambda row: {"text": row["text"].upper()}),
+        "filter, drop duplicates": lambda ds: ds.filter(lambda row: row["n"] % 100).drop_duplicates("text"),
+        "write Parquet": lambda ds: ds.write_parquet(folder / "out") and oncemap.load_dataset(folder / "out")["train"],
+        "a shuffled epoch": lambda ds: sum(len(batch["text"]) for batch in ds.loader(256, shuffle=True)),
+    }
+    result = None
+    print("| Stage | Seconds |\n|---|--:|")
+    for name, stage in stages.items():
+        began = time.perf_counter()
+        result = stage(result)
+        print(f"| {name} | {time.perf_counter() - began:.0f} |", flush=True)
+    assert result == rows - rows // 100
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("which", choices=["blocks", "workers"])
+    parser.add_argument("which", choices=["blocks", "workers", "data"])
     parser.add_argument("--blocks", type=int, default=1_000_000)
+    parser.add_argument("--gigabytes", type=int, default=4)
     parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"))
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=options.folder.resolve()) as scratch:
-        many_blocks(Path(scratch), options.blocks) if options.which == "blocks" else many_workers(Path(scratch))
+        if options.which == "blocks":
+            many_blocks(Path(scratch), options.blocks)
+        elif options.which == "data":
+            much_data(Path(scratch), options.gigabytes)
+        else:
+            many_workers(Path(scratch))
 
 
 if __name__ == "__main__":

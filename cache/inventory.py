@@ -9,7 +9,7 @@ from itertools import chain
 from typing import NamedTuple, TypeVar, cast, get_args
 
 from oncemap.cache.digest import digest_bytes
-from oncemap.cache.journal import Note, is_live
+from oncemap.cache.journal import Note, is_live, wait_for_notes
 from oncemap.cache.pages import PAGE_NAME
 from oncemap.cache.storage import FileVersion, public_url
 from oncemap.cache.storage.requests import at_once
@@ -48,6 +48,7 @@ class Inventory:
     """One listing. Records are read as they are needed."""
 
     def __init__(self, cache: Cache) -> None:
+        wait_for_notes()
         self.cache, storage = cache, cache.storage
         if storage.read(f"{cache.root}/FORMAT") != RECORD_MAGIC:
             raise FileNotFoundError(f"There is no oncemap cache at {public_url(cache.place)}.")

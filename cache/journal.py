@@ -5,7 +5,8 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -14,6 +15,9 @@ from oncemap.cache.digest import key_of
 from oncemap.cache.processes import Process, this_process
 from oncemap.cache.storage.requests import impatiently
 from oncemap.cache.store import Cache
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
 
 # A run on another machine that has been silent for this long has been killed.
 _SILENT_SECONDS = 24 * 3600.0
@@ -65,17 +69,36 @@ _used: dict[Cache, int] = {}  # by which process
 
 
 def write_note(cache: Cache, **details: object) -> None:
-    """A job that only reads may have no right to write, and needs no note to be right."""
+    """It does not wait for a bucket."""
     note = replace(Note(run=_this_run(os.getpid()), at=time.time()), **details)
-    cache.soon(partial(_store, cache, note))
+    if not _used:
+        _note_the_end_at_exit()
+    _used[cache] = os.getpid()
+    if cache.storage.is_remote:
+        with suppress(RuntimeError):  # The interpreter is ending.
+            _writer(os.getpid()).submit(_store, cache, note)
+    else:
+        _store(cache, note)
+
+
+def wait_for_notes() -> None:
+    if any(used.storage.is_remote for used in list(_used)):
+        with suppress(RuntimeError):
+            _writer(os.getpid()).submit(int).result()
+
+
+@cache
+def _writer(process_id: int) -> "Executor":
+    from concurrent.futures import ThreadPoolExecutor
+
+    # One thread keeps them in order.
+    return ThreadPoolExecutor(1, "oncemap-journal")
 
 
 def _store(cache: Cache, note: Note) -> None:
+    # A job that only reads may have no right to write, and needs no note to be right.
     with suppress(OSError), impatiently():
         cache.put_record("runs", key_of(note.run.id, note.key), note)
-        if not _used:
-            _note_the_end_at_exit()
-        _used[cache] = os.getpid()
 
 
 def _note_the_end_at_exit() -> None:
@@ -89,6 +112,6 @@ def _note_the_end_at_exit() -> None:
 def _note_the_end() -> None:
     for used, process_id in list(_used.items()):
         # A cache that was removed meanwhile stays so.
-        with suppress(Exception), impatiently():
-            if process_id == os.getpid() and (used.storage.is_remote or os.path.isdir(used.root)):
-                write_note(used)
+        if process_id == os.getpid() and (used.storage.is_remote or os.path.isdir(used.root)):
+            write_note(used)
+    wait_for_notes()

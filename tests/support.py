@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import oncemap
+from oncemap.cache.journal import wait_for_notes
 
 ROOT = Path(__file__).parent.parent
 
@@ -55,6 +56,7 @@ class Proxy:
 
     def set(self, **settings):
         """Returns the requests since the last call."""
+        wait_for_notes()
         with urlopen(f"{self.options['endpoint_url']}/_proxy?{urlencode(settings)}") as response:
             return json.load(response)
 

@@ -19,7 +19,7 @@ from oncemap.sources.chunks import Chunk, LineError, Placed, store_chunks
 from oncemap.sources.format import Format, Found, MalformedFileError, Parsed, Portion, Reading, Scan, Source, is_intact
 
 _DOWNLOAD_BYTES = 16 << 20
-_MAX_GROUP_BYTES = 64 << 20  # once parsed; small files can expand a lot
+MAX_GROUP_BYTES = 64 << 20  # once parsed; small files can expand a lot
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,7 +100,7 @@ class Parser(Format):
         for part in self.small_files(sources, contents):
             parts.append(part)
             nbytes += sum(array.get_total_buffer_size() for _, run in part.chunk.runs for array in run.values())
-            if nbytes >= _MAX_GROUP_BYTES:
+            if nbytes >= MAX_GROUP_BYTES:
                 yield self.stored(parts, cache, is_group=True)
                 parts, nbytes = [], 0
         if parts:

@@ -51,6 +51,14 @@ def _own_schema(packed: bytes) -> pa.Schema:
     return own_schema(unpack_schema(packed))
 
 
+def add_table(chunk: Chunk, table: pa.Table, source: Source) -> None:
+    chunk.schema = schema = schema_of(source, table.schema)
+    columns = zip(schema.names, table.columns, schema.types, strict=True)
+    arrays = {name: as_array(conform_all(column.chunks, kind)) for name, column, kind in columns}
+    chunk.add(arrays, range(chunk.num_lines, chunk.num_lines + len(table)))
+    chunk.num_lines += len(table)
+
+
 def is_full(num_rows: int, nbytes: int) -> bool:
     return num_rows >= _MIN_BLOCK_ROWS or nbytes >= _MIN_BLOCK_BYTES
 
@@ -99,11 +107,7 @@ class TableFormat(Parser):
                 if is_full(chunk.num_lines, nbytes):
                     yield chunk
                     chunk, nbytes = Chunk(self.skips), 0
-                chunk.schema = schema = schema_of(source, table.schema)
-                columns = zip(schema.names, table.columns, schema.types, strict=True)
-                arrays = {name: as_array(conform_all(column.chunks, kind)) for name, column, kind in columns}
-                chunk.add(arrays, range(chunk.num_lines, chunk.num_lines + len(table)))
-                chunk.num_lines += len(table)
+                add_table(chunk, table, source)
                 nbytes += table.get_total_buffer_size()
         except UnreadableError as error:
             self.set_aside(error, source, chunk)

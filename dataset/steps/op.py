@@ -136,16 +136,8 @@ class StepOp(Op):
                 cache.prepare()
             ledger = Ledger(None if step.options.keep_in_memory else cache, op.stream_key(keys), step.name, keys)
             op._streamed, keys = [], [ledger.key]
-            stages.append(
-                Stage(
-                    StepJob(
-                        step, shipped, op._settings, cache.is_remote and (step.reads_records or step.writes_records)
-                    ),
-                    classes,
-                    ledger,
-                    op._streamed,
-                )
-            )
+            is_distant = cache.is_remote and (step.reads_records or step.writes_records)
+            stages.append(Stage(StepJob(step, shipped, op._settings, is_distant), classes, ledger, op._streamed))
         placement = placement_of([stage.job.step for stage in stages], functions, self._settings)
         return FusedRun(stages, placement._replace(is_streamed=True)).stream(upstream.stream(), in_pieces)
 

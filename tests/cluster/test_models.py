@@ -127,7 +127,7 @@ def test_fractions_of_a_gpu_and_a_dying_actor(tmp_path):
         ray.init("local", num_cpus=1, num_gpus=1, resources={"TPU": 0}, include_dashboard=False)
         class Model:
             def __call__(self, row, rank):
-                if row["n"] == 0 and not os.access("died", os.F_OK):
+                if row["n"] == 0 and not os.popen("ls -d died 2>/dev/null").read():
                     os.mkdir("died"), os._exit(1)
                 os.mkdir(f"{rank}-{row['n']}-{os.getpid()}")
                 while len({name[0] for name in os.popen("ls").read().split() if "-" in name}) < 2:

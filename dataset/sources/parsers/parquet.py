@@ -1,9 +1,10 @@
 """Parquet, read in place: only the footer at first, and later only the columns that are needed."""
 
 from collections import OrderedDict
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import pyarrow as pa
@@ -13,7 +14,16 @@ from oncemap.cache.store import Cache
 from oncemap.reader import Reader
 from oncemap.sources.chunks import Chunk, Placed
 from oncemap.sources.format import Portion, RowGroups, Scan, Source
-from oncemap.sources.tables import ColumnInPlace, TableFormat, UnreadableError, joined, readable_as, schema_of
+from oncemap.sources.parsing import MAX_GROUP_BYTES
+from oncemap.sources.tables import (
+    ColumnInPlace,
+    TableFormat,
+    UnreadableError,
+    add_table,
+    joined,
+    readable_as,
+    schema_of,
+)
 from oncemap.values.convert import conform_all
 
 _MAX_FOOTERS = 32
@@ -100,16 +110,39 @@ class Parquet(TableFormat):
             return Scan((self.stored([Placed(self.set_aside(error, source, Chunk(True)))], cache),)), False
 
     def tables(self, stream: Any, source: Source) -> Iterator[pa.Table]:
-        from pyarrow.parquet import ParquetReader
+        yield _whole(stream.getvalue(), source)
 
-        with readable_as("Parquet", source):
-            # ParquetFile takes as long to set up as a small file takes to read.
-            reader = ParquetReader()
-            reader.open(
-                pa.BufferReader(stream.getvalue()), page_checksum_verification=True, arrow_extensions_enabled=True
-            )
-            table = reader.read_all(use_threads=False)
-        yield table
+    def small_files(self, sources: Sequence[Source], contents: Sequence[bytes]) -> Iterator[Placed]:
+        """Files of one schema are converted as one table, which spares a third of the cost of each."""
+        # An error is met again below, at its own file.
+        with suppress(UnreadableError):
+            if tables := _if_alike(map(_whole, contents, sources)):
+                add_table(chunk := Chunk(self.skips), pa.concat_tables(tables), sources[0])
+                starts = [0, *accumulate(map(len, tables[:-1]))]
+                return iter([Placed(chunk, range(len(tables)), starts, [0] * len(tables))])
+        return super().small_files(sources, contents)
+
+
+def _whole(content: bytes, source: Source) -> pa.Table:
+    from pyarrow.parquet import ParquetReader
+
+    with readable_as("Parquet", source):
+        # ParquetFile takes as long to set up as a small file takes to read.
+        reader = ParquetReader()
+        reader.open(pa.BufferReader(content), page_checksum_verification=True, arrow_extensions_enabled=True)
+        return reader.read_all(use_threads=False)
+
+
+def _if_alike(tables: Iterator[pa.Table]) -> list[pa.Table] | None:
+    """All of them, if they have one schema and fit one block."""
+    kept = [next(tables)]
+    schema, nbytes = kept[0].schema, kept[0].get_total_buffer_size()
+    for table in tables:
+        nbytes += table.get_total_buffer_size()
+        if nbytes >= MAX_GROUP_BYTES // 2 or not schema.equals(table.schema, check_metadata=True):
+            return None
+        kept.append(table)
+    return kept
 
 
 def _row_groups(footer: Any, owner_of_leaf: list[int]) -> Iterator[RowGroups]:

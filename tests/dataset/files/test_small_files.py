@@ -1,5 +1,6 @@
 """Many small files are read in groups. That must show neither in the rows nor in what is computed again."""
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -113,3 +114,14 @@ def test_thousands_of_small_parquet_files(tmp_path):
     assert set(ds.map(lambda b: {"k": [len(b["n"])] * 50}, batched=True, batch_size=50, drop_last_batch=True)["k"]) == {
         50
     }
+
+
+@pytest.mark.parametrize("odd_type", ["int64", "float64"])
+def test_a_row_of_a_small_parquet_file_knows_its_place(tmp_path, odd_type):
+    for at in range(40):
+        numbers = np.arange(3 * at, 3 * at + 3 * (at != 5), dtype=odd_type if at == 7 else "int64")
+        write_parquet(tmp_path / f"{at:02}.parquet", {"n": numbers})
+    ds = oncemap.load_dataset("parquet", data_files=f"{tmp_path}/*.parquet", split="train")
+    assert ds["n"] == [n for n in range(120) if n // 3 != 5]
+    with pytest.raises(ZeroDivisionError, match=r"20\.parquet, row 1"):
+        ds.map(lambda row: {"m": 1 / (row["n"] - 61)})
