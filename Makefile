@@ -35,6 +35,7 @@ bench-mixing: $(VENV)/package
 bench-scale: $(VENV)/package
 	tools/offline $(BIN)/python -m benchmarks.scale blocks $(ARGS)
 	tools/offline $(BIN)/python -m benchmarks.scale workers
+	$(BIN)/python -m benchmarks.scale data
 
 bench-memory: $(VENV)/package
 	$(BIN)/python -m benchmarks.memory

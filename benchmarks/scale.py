@@ -108,7 +108,9 @@ def much_data(folder: Path, gigabytes: int) -> None:
         "map": lambda ds: ds.map(lambda row: {"text": row["text"].upper()}),
         "filter, drop duplicates": lambda ds: ds.filter(lambda row: row["n"] % 100).drop_duplicates("text"),
         "write Parquet": lambda ds: ds.write_parquet(folder / "out") and oncemap.load_dataset(folder / "out")["train"],
-        "a shuffled epoch": lambda ds: sum(len(batch["text"]) for batch in ds.loader(256, shuffle=True)),
+        "a shuffled epoch": lambda ds: sum(
+            len(batch["text"]) for batch in ds.loader(256, shuffle=True, shuffle_blocks=8)
+        ),
     }
     result = None
     print("| Stage | Seconds |\n|---|--:|")

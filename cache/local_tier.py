@@ -39,22 +39,24 @@ class LocalTier:
     def has(self, name: str) -> bool:
         return os.path.exists(os.path.join(self._folder, name[:2], name))
 
-    def add(self, name: str, data: Any) -> None:
+    def add(self, name: str, *parts: Any) -> None:
+        size = sum(map(len, parts))
         # The bucket has the object, so a full or read-only disk costs speed and nothing else.
         with suppress(OSError):
-            self._bytes_until_scan -= len(data)
+            self._bytes_until_scan -= size
             if self._bytes_until_scan < 0:
                 os.makedirs(os.path.dirname(self._folder), mode=0o700, exist_ok=True)
                 self._bytes_until_scan = self._limit_bytes // _SCANS_PER_LIMIT
-                self._shrink_to(self._limit_bytes - self._bytes_until_scan - len(data))
-            LocalStorage().write(self.use(name), data)
+                self._shrink_to(self._limit_bytes - self._bytes_until_scan - size)
+            with LocalStorage().create(self.use(name)) as file:
+                file.writelines(parts)
 
     def derived(self, key: str, make: Callable[[], pa.Buffer]) -> pa.Buffer:
         """Data that only this machine keeps. It is made unless it is here and whole; its digest follows it."""
         name = f"{key}.arrow"
         if (found := self._checked(name)) is None:
             data = make()
-            self.add(name, b"".join((data, digest_bytes(data).encode())))
+            self.add(name, data, digest_bytes(data).encode())
             found = self._checked(name) or data
         return found
 

@@ -22,7 +22,7 @@ from typing import Any
 
 from oncemap.cluster.failure import Failure, WorkerError
 from oncemap.cluster.helper import IDLE_SECONDS
-from oncemap.cluster.machine import worker_variables
+from oncemap.cluster.machine import usable_memory, worker_variables
 from oncemap.cluster.surroundings import surroundings_for
 from oncemap.cluster.work import Job, Report, Task
 
@@ -100,10 +100,8 @@ class HelperPool:
     name = "processes"
 
     def __init__(self, job: Job, limit: int) -> None:
-        import psutil
-
         self._shipment = pickle.dumps(job, protocol=5)
-        self._limit = min(limit, psutil.virtual_memory().available // (_WORKER_BYTES + 3 * len(self._shipment)))
+        self._limit = min(limit, usable_memory() // (_WORKER_BYTES + 3 * len(self._shipment)))
         self._loading: list[_Helper] = []
         self._free: list[_Helper] = []
         self._busy: list[_Helper] = []

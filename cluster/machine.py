@@ -24,6 +24,14 @@ def usable_cpus() -> int:
     return cpus
 
 
+def usable_memory() -> int:
+    import psutil
+
+    with suppress(OSError, ValueError), open("/sys/fs/cgroup/memory.max") as limit:
+        return min(psutil.virtual_memory().available, int(limit.read()))
+    return psutil.virtual_memory().available
+
+
 def worker_variables() -> dict[str, str]:
     """Workers need oncemap and the libraries from wherever this process found them."""
     import_path = os.pathsep.join(entry for entry in sys.path[1:] if entry)

@@ -4,11 +4,13 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from functools import lru_cache
+from itertools import chain
 
 import numpy as np
 
 from oncemap.blocks import BlockList
 from oncemap.cache.store import MissingObjectError
+from oncemap.cluster.machine import usable_cpus
 from oncemap.copies import InTier
 from oncemap.loading.feed import Located, Parts, Request, in_memory
 from oncemap.loading.fetching import Fetcher
@@ -93,13 +95,15 @@ class Cached:
         yield Located(self._epoch(request.epoch), request.positions, np.arange(len(request.positions)))
 
     def stream(self, requests: Iterator[Request]) -> Parts:
-        reading, fetching = (
-            ThreadPoolExecutor(1, "oncemap-loader"),
-            ThreadPoolExecutor(_FETCHING_THREADS, "oncemap-fetch"),
-        )
+        if (first := next(requests, None)) is None:
+            return
+        # Each thread holds a block twice over, and only downloads gain from more of them than cores.
+        is_remote = self._source(first.epoch).content.is_remote
+        threads = _FETCHING_THREADS if is_remote else min(_FETCHING_THREADS, usable_cpus())
+        reading, fetching = ThreadPoolExecutor(1, "oncemap-loader"), ThreadPoolExecutor(threads, "oncemap-fetch")
         ahead: deque[tuple[Epoch, Indices, Future[Columns]]] = deque()
         try:
-            for number, positions in requests:
+            for number, positions in chain([first], requests):
                 epoch = self._epoch(number)
                 rows = epoch.order.rows(positions)
                 ahead.append((epoch, rows, reading.submit(epoch.read, positions, rows, fetching)))

@@ -20,7 +20,7 @@ from oncemap.values.types import is_bytes, is_json, is_list, is_mutable, is_text
 
 Encoder = Callable[[pa.Schema, Iterable[pa.Table], IO[bytes]], None]
 
-_ROW_GROUP_BYTES = 32 << 20
+ROW_GROUP_BYTES = 32 << 20
 _RUN_BYTES = 1 << 20  # as Python values at a time
 _encoder = msgspec.json.Encoder(enc_hook=lambda value: value.tolist())
 
@@ -84,10 +84,10 @@ def write_parquet(schema: pa.Schema, tables: Iterable[pa.Table], file: IO[bytes]
     with pq.ParquetWriter(file, schema, **options) as writer:
         group: list[pa.Table] = []
         nbytes = 0
-        for table in _in_runs(tables, _ROW_GROUP_BYTES):
+        for table in _in_runs(tables, ROW_GROUP_BYTES):
             group.append(_conformed(table, schema))
             nbytes += table.nbytes
-            if nbytes >= _ROW_GROUP_BYTES // 2:
+            if nbytes >= ROW_GROUP_BYTES // 2:
                 writer.write_table(pa.concat_tables(group))
                 group, nbytes = [], 0
         if group:
@@ -96,7 +96,7 @@ def write_parquet(schema: pa.Schema, tables: Iterable[pa.Table], file: IO[bytes]
 
 def write_arrow(schema: pa.Schema, tables: Iterable[pa.Table], file: IO[bytes]) -> None:
     with pa.ipc.new_stream(file, schema) as writer:
-        for table in _in_runs(tables, _ROW_GROUP_BYTES):
+        for table in _in_runs(tables, ROW_GROUP_BYTES):
             writer.write_table(_conformed(table, schema))
 
 

@@ -15,7 +15,7 @@ from oncemap.reader import Reader
 from oncemap.sources.partitions import folder_name
 from oncemap.values.buffers import as_array, from_numpy, to_numpy
 from oncemap.values.types import is_mutable
-from oncemap.writers.encoders import Encoder
+from oncemap.writers.encoders import ROW_GROUP_BYTES, Encoder
 
 DEFAULT_BYTES = 64 << 20  # of rows in memory, for a file
 _MAX_PARTITIONS = 10_000  # among the rows of one shard
@@ -32,7 +32,9 @@ class Shard(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return 2 * max((block.nbytes for block in self.blocks), default=0)
+        """A block as it is read and as it is cut, and a row group that is being encoded."""
+        sizes = [block.nbytes for block in self.blocks]
+        return 2 * max(sizes, default=0) + min(sum(sizes), ROW_GROUP_BYTES)
 
 
 def of_whole_blocks(blocks: Sequence[Block]) -> Iterator[list[Block]]:

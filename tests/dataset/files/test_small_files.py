@@ -8,7 +8,7 @@ import pytest
 from oncemap import ClassLabel, Features, load_dataset
 from oncemap.sources import groups
 from oncemap.transforms import FlatMap
-from support import write_jsonl
+from support import write_jsonl, write_parquet
 
 
 def add(folder, *numbers):
@@ -121,7 +121,7 @@ def test_a_row_of_a_small_parquet_file_knows_its_place(tmp_path, odd_type):
     for at in range(40):
         numbers = np.arange(3 * at, 3 * at + 3 * (at != 5), dtype=odd_type if at == 7 else "int64")
         write_parquet(tmp_path / f"{at:02}.parquet", {"n": numbers})
-    ds = oncemap.load_dataset("parquet", data_files=f"{tmp_path}/*.parquet", split="train")
+    ds = load_dataset("parquet", data_files=f"{tmp_path}/*.parquet", split="train")
     assert ds["n"] == [n for n in range(120) if n // 3 != 5]
     with pytest.raises(ZeroDivisionError, match=r"20\.parquet, row 1"):
         ds.map(lambda row: {"m": 1 / (row["n"] - 61)})
