@@ -69,6 +69,7 @@ def sleeper(slow_block: int) -> Callable[[Any], Any]:
 def many_workers(folder: Path) -> None:
     # Otherwise Ray writes a token to the home directory.
     os.environ.setdefault("RAY_AUTH_TOKEN", os.urandom(16).hex())
+    import ray
     from ray.cluster_utils import Cluster
 
     cluster, workers = Cluster(), NODES * WORKERS_PER_NODE
@@ -93,6 +94,7 @@ def many_workers(folder: Path) -> None:
             figures = f"{ideal:.1f} | {seconds:.1f} | {ideal / seconds:.0%} | {cpu * 1e3:.1f}"
             print(f"| {workers} | {name} | {figures} |", flush=True)
     finally:
+        ray.shutdown()
         cluster.shutdown()
 
 

@@ -1,17 +1,20 @@
 """Feeds items to an executor: a bounded number of tasks, each sized by how long items have taken."""
 
 import heapq
+import math
 import sys
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from oncemap.cluster import metrics
 from oncemap.cluster.choose import choose_executor
 from oncemap.cluster.failure import Failure
+from oncemap.cluster.losses import Losses
 from oncemap.cluster.task import NETWORK_THREADS
+from oncemap.cluster.timeline import Span, bounded
 from oncemap.cluster.work import Item, Job, Placement, Report, Task, Turn
 
 _TASK_SECONDS = 0.25  # long enough to hide the cost of a task, short enough for a lively progress bar
@@ -24,28 +27,11 @@ _SHARE_SECONDS_AT_FIRST = 0.5  # shows the speed soon, and lets a Ray that has c
 _SHARE_SECONDS = 5.0  # bounds the work that a crash loses
 _POLL_SECONDS = 0.25
 _MIN_DELAY_SECONDS, _MAX_DELAY_SECONDS = 0.05, 2.0
-MAX_CRASHES = 4  # of one item. A worker that is told of the earlier ones can do better than to die again.
-_MAX_LOST_MACHINES = 20
-_MAX_SPANS = 2000
 
 
 class ItemFailedError(Exception):
     def __init__(self, item: Any, failure: Failure) -> None:
         self.item, self.failure = item, failure
-
-
-class Span(NamedTuple):
-    """When a worker was busy."""
-
-    worker: str
-    began: float
-    seconds: float
-
-
-class _Losses(NamedTuple):
-    item: Item  # It is kept so that its id stays its own.
-    crashes: int = 0
-    machines: int = 0
 
 
 class Scheduler:
@@ -56,7 +42,7 @@ class Scheduler:
         self._coming = iter(items)
         self._queue = deque(islice(self._coming, _QUEUED_ITEMS))
         self._executor = choose_executor(job, placement)
-        self._placement, self._in_order, self._is_distant = placement, in_order, job.waits_on_network
+        self._placement, self._in_order, self._waits_on_network = placement, in_order, job.waits_on_network
         self._task_seconds = _NETWORK_TASK_SECONDS if job.waits_on_network else _TASK_SECONDS
         self._weight_left = weight
         self._began = time.monotonic()
@@ -68,8 +54,7 @@ class Scheduler:
         # Both decay, so that the estimate follows a change from cached to computed items.
         self._recent_seconds = self._recent_weight = 0.0
         self._delayed: deque[tuple[float, Item]] = deque()
-        self._losses: dict[int, _Losses] = {}
-        self._is_suspect = False  # the item whose result was given last
+        self._losses = Losses()
         self.retries = 0
         self.spans: list[Span] = []
 
@@ -81,8 +66,7 @@ class Scheduler:
         """Puts items, such as the rest of a slow one, ahead of all that are waiting."""
         self._queue.extendleft(reversed(items))
         self._weight_left += sum(item.weight for item in items)
-        if self._is_suspect:
-            self._losses |= {id(item): _Losses(item, crashes=1) for item in items}
+        self._losses.hand_down(items)
 
     def add_last(self, item: Item) -> None:
         """For a stream, whose length is not known."""
@@ -95,8 +79,7 @@ class Scheduler:
         now = time.monotonic()
         self._delayed.append((now + min(_MIN_DELAY_SECONDS + (now - self._began) / 20, _MAX_DELAY_SECONDS), item))
         self._weight_left += item.weight
-        if self._is_suspect:
-            self._losses[id(item)] = _Losses(item, crashes=1)
+        self._losses.hand_down([item])
 
     def results(self, on_wait: Callable[[], None]) -> Generator[tuple[Any, Any], None, None]:
         """Each item with its result, as they finish. Closing it cancels the tasks in flight."""
@@ -111,12 +94,15 @@ class Scheduler:
                 heapq.heappush(self._free_slots, task.turn.slot)
                 finished = len(report.results)
                 self._queue.extendleft(reversed(task.items[finished:]))
-                if report.lost and self._may_retry(task, report):
-                    continue
+                if report.lost:
+                    self.retries += 1
+                    metrics.count(self._placement.label, "retries", 1)
+                    if self._losses.add(task, report):
+                        continue
                 weight_before = self._weight_left
                 for item, result in zip(task.items, report.results, strict=False):
                     self._weight_left -= item.weight
-                    self._is_suspect = self._losses.pop(id(item), _Losses(item)).crashes > 1
+                    self._losses.finish(item)
                     yield item, result
                 if report.failure is not None:
                     raise ItemFailedError(task.items[finished], report.failure)
@@ -133,25 +119,12 @@ class Scheduler:
         time.sleep(timeout)
         return None
 
-    def _may_retry(self, task: Task, report: Report) -> bool:
-        self.retries += 1
-        metrics.count(self._placement.label, "retries", 1)
-        for item in task.items:
-            _, crashes, machines = self._losses.get(id(item), _Losses(item))
-            losses = _Losses(item, crashes + (report.lost == "process"), machines + (report.lost == "machine"))
-            self._losses[id(item)] = losses
-        return losses.crashes <= MAX_CRASHES and losses.machines <= _MAX_LOST_MACHINES
-
     def _note_time(self, report: Report, weight: int) -> None:
         self._busy_seconds += report.seconds
         self._recent_seconds = self._recent_seconds * 0.7 + report.seconds
         self._recent_weight = self._recent_weight * 0.7 + weight
         self.spans.append(Span(report.worker, report.began, report.seconds))
-        if len(self.spans) > 2 * max(_MAX_SPANS, self.workers):
-            self.spans = _merged(self.spans)
-
-    def _crashes_of(self, item: Item) -> int:
-        return self._losses[id(item)].crashes if id(item) in self._losses else 0
+        self.spans = bounded(self.spans, self.workers)
 
     def fill(self) -> None:
         """Gives tasks to the workers that are free. A stream calls it before it waits for its reader."""
@@ -164,8 +137,9 @@ class Scheduler:
         while self._queue and len(self._running) < workers:
             if not self._in_order:
                 self._executor.arrange(self._queue)
-            # Near the end tasks shrink, so that the workers finish together.
-            share = self._weight_left / (2 * workers - self._is_distant)
+            # Near the end tasks shrink, so that the workers finish together. Less so with a network, since each
+            # task begins by waiting for it.
+            share = self._weight_left / (2 * workers - self._waits_on_network)
             items = self._take(
                 min(self._task_seconds / pace, share) if pace else 0, self._first_wave(workers) if pace is None else 1
             )
@@ -180,33 +154,26 @@ class Scheduler:
             slot = heapq.heappop(self._free_slots) if self._free_slots else len(self._running)
             # While there is other work for all, small parts would only cost tasks.
             takers = min(workers, -(-2 * workers // (len(self._queue) + len(self._running) + 1)))
-            turn = Turn(slot, workers, share_after, takers, self._crashes_of(items[0]))
+            part_seconds = self._weight_left * pace / workers / 2 if pace else math.inf
+            turn = Turn(slot, workers, share_after, takers, part_seconds, self._losses.crashes_of(items[0]))
             task = Task(items, turn, 2 * self._task_seconds, len(self._queue) + len(self._running) + 1 >= workers)
             self._running[self._executor.submit(task)] = task
 
     def _first_wave(self, workers: int) -> int:
         """Items that wait for a network take as long together as one does alone."""
-        return min(NETWORK_THREADS, -(-len(self._queue) // (workers - len(self._running)))) if self._is_distant else 1
+        return (
+            min(NETWORK_THREADS, -(-len(self._queue) // (workers - len(self._running))))
+            if self._waits_on_network
+            else 1
+        )
 
     def _take(self, weight: float, at_least: int) -> list[Item]:
         items, queue = [self._queue.popleft()], self._queue
-        limit = 1 if self._in_order or self._crashes_of(items[0]) else _MAX_TASK_ITEMS
+        limit = 1 if self._in_order or self._losses.crashes_of(items[0]) else _MAX_TASK_ITEMS
         weight -= items[0].weight
-        while queue and len(items) < limit and not self._crashes_of(queue[0]):
+        while queue and len(items) < limit and not self._losses.crashes_of(queue[0]):
             if len(items) >= at_least and queue[0].weight > weight:
                 break
             items.append(queue.popleft())
             weight -= items[-1].weight
         return items
-
-
-def _merged(spans: list[Span]) -> list[Span]:
-    """Each with the next of its worker."""
-    merged: list[Span] = []
-    is_open = False
-    for span in sorted(spans):
-        if is_open := not (is_open and merged[-1].worker == span.worker):
-            merged.append(span)
-        else:
-            merged[-1] = merged[-1]._replace(seconds=span.began + span.seconds - merged[-1].began)
-    return merged

@@ -16,6 +16,7 @@ class Turn(NamedTuple):
     workers: int  # How many tasks can run at once.
     share_after: float  # Seconds after which a slow item should hand back its rest, for others to take.
     takers: int  # How many workers may be there to take a part of that rest.
+    part_seconds: float  # A longer part would keep the other workers waiting at the job's end.
     crashes: int = 0  # How often a process has died with this item. It then comes alone.
     is_disposable: bool = False  # Whether this process may be ended to stop a function that hangs.
 

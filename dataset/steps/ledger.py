@@ -10,7 +10,7 @@ from oncemap.cache.journal import write_note
 from oncemap.cache.pages import Page
 from oncemap.cache.store import Cache
 from oncemap.cluster import metrics
-from oncemap.cluster.scheduler import Span
+from oncemap.cluster.timeline import Span
 from oncemap.refs import Object
 from oncemap.stats import StepStats
 

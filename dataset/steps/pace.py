@@ -74,6 +74,7 @@ class Pace:
         count = max(
             1,
             min(takers, int(seconds / self._worth_sharing)),
+            min(self._turn.workers, int(seconds / max(self._turn.part_seconds, self._worth_sharing))),
             takers * int(seconds / _PIECE_SECONDS / takers),
             int(self._bytes / self.done * rest / _MAX_PIECE_BYTES * 1.25),
         )

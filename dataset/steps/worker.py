@@ -18,7 +18,7 @@ from oncemap.cache.inputs import Entry, Input, Variant
 from oncemap.cache.leases import Lease
 from oncemap.cache.storage.requests import overlapping
 from oncemap.cluster.failure import Failure, WorkerError
-from oncemap.cluster.scheduler import MAX_CRASHES
+from oncemap.cluster.losses import MAX_CRASHES
 from oncemap.cluster.work import Turn
 from oncemap.elements import ELEMENT
 from oncemap.notebook import undecoded_values
