@@ -22,7 +22,7 @@ _NETWORK_TASK_SECONDS = 1.5  # Only within a task do downloads overlap with work
 _MAX_TASK_ITEMS = 256
 _QUEUED_ITEMS = 16_384
 _SHARE_SECONDS_IF_IDLE = 0.02  # when other workers have nothing to do
-_FIRST_SECONDS = 10.0
+_FIRST_SECONDS = 20.0  # of all workers together
 _SHARE_SECONDS_AT_FIRST = 0.5  # shows the speed soon, and lets a Ray that has come up take over
 _SHARE_SECONDS = 5.0  # bounds the work that a crash loses
 _POLL_SECONDS = 0.25
@@ -147,7 +147,7 @@ class Scheduler:
                 self._queue.extend(islice(self._coming, _QUEUED_ITEMS // 2))
             if workers > 1 and len(self._queue) < workers:
                 share_after = _SHARE_SECONDS_IF_IDLE
-            elif time.monotonic() - self._began < _FIRST_SECONDS:
+            elif self._busy_seconds < _FIRST_SECONDS:
                 share_after = _SHARE_SECONDS_AT_FIRST
             else:
                 share_after = _SHARE_SECONDS
