@@ -17,6 +17,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import oncemap
+from oncemap.cache.inventory import Inventory
+from oncemap.cache.store import Cache
 
 BLOCK_ROWS, FILE_BLOCKS = 16_000, 1000
 NODES, WORKERS_PER_NODE, BLOCKS_PER_WORKER, ROWS_PER_BLOCK, SLEEP_SECONDS = 4, 16, 10, 20, 0.2
@@ -83,15 +85,16 @@ def many_workers(folder: Path) -> None:
         # The workers' processes start, which on a real cluster they would do on cores of their own.
         ds.map(sleeper(-2))
         print(
-            "| Workers | Slow block | Ideal seconds | Seconds | Efficiency | Driver's CPU, ms a block |\n"
-            "|--:|---|--:|--:|--:|--:|"
+            "| Workers | Slow block | Ideal seconds | Seconds | Efficiency | Tasks | Driver's CPU, ms a task |\n"
+            "|--:|---|--:|--:|--:|--:|--:|"
         )
         for name, slow_block in {"none": -1, "in the middle": blocks // 2, "the last": blocks - 1}.items():
             began, cpu = time.perf_counter(), time.process_time()
             ds.map(sleeper(slow_block))
-            seconds, cpu = time.perf_counter() - began, (time.process_time() - cpu) / blocks
+            seconds, cpu = time.perf_counter() - began, time.process_time() - cpu
+            tasks = len(list(Inventory(Cache(folder)).notes.values())[-1].spans)
             ideal = (blocks + 9 * (slow_block >= 0)) * ROWS_PER_BLOCK * SLEEP_SECONDS / workers
-            figures = f"{ideal:.1f} | {seconds:.1f} | {ideal / seconds:.0%} | {cpu * 1e3:.1f}"
+            figures = f"{ideal:.1f} | {seconds:.1f} | {ideal / seconds:.0%} | {tasks:,} | {cpu / tasks * 1e3:.1f}"
             print(f"| {workers} | {name} | {figures} |", flush=True)
     finally:
         ray.shutdown()

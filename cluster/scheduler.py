@@ -19,6 +19,7 @@ from oncemap.cluster.work import Item, Job, Placement, Report, Task, Turn
 
 _TASK_SECONDS = 0.25  # long enough to hide the cost of a task, short enough for a lively progress bar
 _NETWORK_TASK_SECONDS = 1.5  # Only within a task do downloads overlap with work.
+_MAX_TASKS_PER_SECOND = 200  # of all workers, which keeps the driver from being their limit
 _MAX_TASK_ITEMS = 256
 _QUEUED_ITEMS = 16_384
 _SHARE_SECONDS_IF_IDLE = 0.02  # when other workers have nothing to do
@@ -134,6 +135,7 @@ class Scheduler:
         # A stream is expected to go on for as long again as it has run.
         workers = self._executor.capacity(max(self._weight_left * (pace or 0), self._busy_seconds * self._is_stream))
         workers = self.workers = min(workers, self._placement.max_tasks or workers)
+        task_seconds = max(self._task_seconds, workers / _MAX_TASKS_PER_SECOND)
         while self._queue and len(self._running) < workers:
             if not self._in_order:
                 self._executor.arrange(self._queue)
@@ -141,7 +143,7 @@ class Scheduler:
             # task begins by waiting for it.
             share = self._weight_left / (2 * workers - self._waits_on_network)
             items = self._take(
-                min(self._task_seconds / pace, share) if pace else 0, self._first_wave(workers) if pace is None else 1
+                min(task_seconds / pace, share) if pace else 0, self._first_wave(workers) if pace is None else 1
             )
             if len(self._queue) < _QUEUED_ITEMS // 2:
                 self._queue.extend(islice(self._coming, _QUEUED_ITEMS // 2))
@@ -156,7 +158,7 @@ class Scheduler:
             takers = min(workers, -(-2 * workers // (len(self._queue) + len(self._running) + 1)))
             part_seconds = self._weight_left * pace / workers / 2 if pace else math.inf
             turn = Turn(slot, workers, share_after, takers, part_seconds, self._losses.crashes_of(items[0]))
-            task = Task(items, turn, 2 * self._task_seconds, len(self._queue) + len(self._running) + 1 >= workers)
+            task = Task(items, turn, 2 * task_seconds, len(self._queue) + len(self._running) + 1 >= workers)
             self._running[self._executor.submit(task)] = task
 
     def _first_wave(self, workers: int) -> int:

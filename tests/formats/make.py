@@ -6,6 +6,8 @@ Keys hold Python's minor version, so run it with each supported one. Later runs 
     uv pip install --no-deps --target "$scratch/release" "$scratch/source"
     PYTHONPATH="$scratch/release" python tests/formats/make.py
 
+With the argument `paged`, it writes <release>-paged.tar.gz, a cache whose manifests are in pages.
+
 0.1.0 is commit 379895d, 0.2.0 is e723f0e, and 0.3.0 is a9ab60f. Never remake an archive to make a test pass: users
 have those files too.
 """
@@ -79,5 +81,13 @@ def main():
         recipes.pack(folder, RELEASE)
 
 
+def make_paged():
+    hide_this_machine()
+    with tempfile.TemporaryDirectory() as scratch:
+        oncemap.configure(cache=scratch, executor="inline")
+        recipes.paged()
+        recipes.pack(Path(scratch), f"{RELEASE}-paged")
+
+
 if __name__ == "__main__":
-    main()
+    make_paged() if "paged" in sys.argv else main()

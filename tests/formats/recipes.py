@@ -8,7 +8,9 @@ import tarfile
 from decimal import Decimal
 from itertools import islice
 from pathlib import Path
+from unittest.mock import patch
 
+import fsspec
 import numpy as np
 
 import oncemap
@@ -89,6 +91,20 @@ def steps():
         # This keeps NumPy's version out of the key.
         "values": Dataset.range(2).map_with_index(value_at, new_fingerprint="1"),
     }
+
+
+def paged():
+    """A load and a map whose manifests are in pages. The files have one name and version wherever they are made."""
+    from oncemap import paging
+
+    memory = fsspec.filesystem("memory")
+    for number in range(5):
+        memory.pipe(name := f"/fixture/{number}.jsonl", b'{"text": "%s"}' % (b"word " * number))
+        memory.store[name].created = datetime.datetime(2020, 1, 2, tzinfo=datetime.UTC)
+    with patch.multiple(paging, MANY_BLOCKS=2, PAGE_BLOCKS=2):
+        ds = load_dataset("json", data_files="memory://fixture/*.jsonl", split="train")
+        ds = ds.map(count_words, new_fingerprint="1")
+        return ds["words"][:], [step.rows_computed for step in ds.stats()]
 
 
 def batches_from_a_bucket():

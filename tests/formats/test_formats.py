@@ -119,3 +119,11 @@ def test_a_loader_resumes_with_the_recorded_batches(stored, name):
         assert recipes.numbers_in(loader, len(before)) == before
         loader.load_state_dict(recorded["state"])
         assert after and recipes.numbers_in(loader) == after
+
+
+def test_paged_manifests_open(tmp_path):
+    assert recipes.paged() == ([0, 1, 2, 3, 4], [5, 5])
+    oncemap.configure(cache=recipes.unpack("0.3.0-paged", tmp_path / "stored"))
+    for shelf in ("blocks", "sources"):
+        shutil.rmtree(tmp_path / "stored/v1" / shelf)
+    assert recipes.paged() == ([0, 1, 2, 3, 4], [0, 0])
