@@ -1,16 +1,18 @@
 """Where results are kept and where work runs."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from typing import Any, cast, get_args
+from typing import Any, TypeVar, cast, get_args
 
 from oncemap.cache.local_tier import DEFAULT_LIMIT_BYTES, user_cache_folder
 from oncemap.cache.store import Cache
 from oncemap.cluster.work import ExecutorName
+from oncemap.values.packing import pickles_allowed
 
+T = TypeVar("T")
 PathLike = str | os.PathLike[str]
 
 _S3_OPTIONS = frozenset({"key", "secret", "endpoint_url", "profile", "config_kwargs", "s3"})
@@ -105,6 +107,11 @@ _nested: ContextVar[Settings | None] = ContextVar("nested_settings", default=Non
 def allows_pickle() -> bool:
     nested = _nested.get()
     return nested.allow_pickle if nested else bool(_configured.get("allow_pickle"))
+
+
+def with_pickle_setting(read: Callable[..., T]) -> Callable[..., T]:
+    """For the program's own reading of rows, which may hold pickles if that is configured."""
+    return pickles_allowed(True)(read) if allows_pickle() else read
 
 
 def _executor_name(name: object, setting: str) -> ExecutorName:

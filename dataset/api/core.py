@@ -12,12 +12,11 @@ from oncemap.formats import Format
 from oncemap.frames import hide_own_frames
 from oncemap.plan.node import Given, Node, Op
 from oncemap.rows import Rows
-from oncemap.settings import PathLike, Settings, allows_pickle
+from oncemap.settings import PathLike, Settings, with_pickle_setting
 from oncemap.steps.elementwise import Formatting
 from oncemap.steps.function import StudiedFunction
 from oncemap.steps.op import StepOp, Work
 from oncemap.steps.step import Step
-from oncemap.values.packing import pickles_allowed
 
 T = TypeVar("T")
 D = TypeVar("D", bound="Core")
@@ -128,10 +127,7 @@ class Core:
         def attempt() -> T:
             if self._rows is None or self._rows.content is not self._content:
                 self._rows = Rows(self._content)
-            if not allows_pickle():
-                return action(self._rows)
-            with pickles_allowed(True):
-                return action(self._rows)
+            return with_pickle_setting(action)(self._rows)
 
         return self._node.repairing(attempt)
 

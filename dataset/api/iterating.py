@@ -11,13 +11,13 @@ from oncemap.elements import ELEMENT
 from oncemap.formats import Format
 from oncemap.frames import hide_own_frames
 from oncemap.plan.batching import in_whole_batches
+from oncemap.plan.node import require_same_rows
 from oncemap.plan.reshape import Reshape
 from oncemap.plan.sequences import strided
 from oncemap.pytorch import as_stream_class, set_shared, stream_worker
 from oncemap.reader import SHARED_READER_BYTES
 from oncemap.rows import Columns, Rows
-from oncemap.settings import allows_pickle
-from oncemap.values.packing import pickles_allowed
+from oncemap.settings import with_pickle_setting
 
 _ROWS_AT_ONCE = 2000  # as Python values
 _ITERATION_BYTES = 64 << 20
@@ -69,7 +69,7 @@ class Iterating(ChoosingFormat):
     ) -> Iterator[Any]:
         """Each `size` rows of each block, or by default as many as are quick to convert."""
         done, tried = 0, set()
-        following = pickles_allowed(True)(next) if allows_pickle() else next
+        following = with_pickle_setting(next)
         # A dataset that fits is worth keeping decoded for the next pass. A larger one would only push others out.
         eager = next((node for node in (self._node, *self._node.parents) if node.is_eager), None)
         is_small = eager is not None and eager.content.nbytes < SHARED_READER_BYTES // 2
@@ -109,7 +109,7 @@ class Iterating(ChoosingFormat):
                     start = stop
 
     def _repair_under(self, rows_done: int, digest: str) -> None:
-        before = self._content.offsets if self._node.is_eager else None
+        before = self._content if self._node.is_eager else None
         self._node.repair(digest)
-        if rows_done and before is not None and before != self._content.offsets:
-            raise RuntimeError("Lost cache objects were made again, and came out with other rows. Start over.")
+        if rows_done and before is not None:
+            require_same_rows(before, self._content)

@@ -16,7 +16,7 @@ from oncemap.loading.feed import Located, Parts, Request, in_memory
 from oncemap.loading.fetching import Fetcher
 from oncemap.loading.order import Shuffling, order_of
 from oncemap.origin import Numbered
-from oncemap.plan.node import Node
+from oncemap.plan.node import Node, require_same_rows
 from oncemap.reader import MAX_UNCOPIED_BYTES
 from oncemap.refs import Indices
 from oncemap.rows import Columns, Rows
@@ -45,8 +45,7 @@ class Source:
     def take(self, names: Sequence[str], rows: Indices) -> Columns:
         def attempt() -> Columns:
             if self._node.content is not self.content:
-                if self._node.content.offsets != self.content.offsets:
-                    raise RuntimeError("Lost cache objects were made again, and came out with other rows. Start over.")
+                require_same_rows(self.content, self._node.content)
                 self.rows = self._opened()
             return self.rows.take(names, rows)
 

@@ -22,9 +22,9 @@ class _Fed(Op):
 class Computed:
     has_steps = True
 
-    def __init__(self, below: Feed, ops: Sequence[Op], first_epoch: Cached | None) -> None:
-        """Where the steps are eager, `first_epoch` has what they gave."""
-        self._below, self._ops, self._first_epoch = below, ops, first_epoch
+    def __init__(self, below: Feed, ops: Sequence[Op], stored_epoch: Cached | None) -> None:
+        """Where the steps are eager, `stored_epoch` has what they gave."""
+        self._below, self._ops, self._stored_epoch = below, ops, stored_epoch
         self.has_one_length = below.has_one_length
 
     def length(self, epoch: int) -> int | None:
@@ -40,7 +40,7 @@ class Computed:
         return self._below.locate(request)
 
     def stream(self, requests: Iterator[Request]) -> Parts:
-        for stored, some in groupby(requests, lambda request: None if request.epoch else self._first_epoch):
+        for stored, some in groupby(requests, lambda request: None if request.epoch else self._stored_epoch):
             yield from (stored.stream if stored else self._computed)(some)
 
     def _computed(self, requests: Iterator[Request]) -> Parts:

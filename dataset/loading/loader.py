@@ -16,8 +16,7 @@ from oncemap.loading.schedule import Place, Portion, Schedule
 from oncemap.loading.state import VERSION, Data, Ordering, State, Witness, check_order, parse_state
 from oncemap.pytorch import first_ranks_value
 from oncemap.rows import read_columns
-from oncemap.settings import allows_pickle
-from oncemap.values.packing import pickles_allowed
+from oncemap.settings import with_pickle_setting
 
 _PORTION_BYTES = 8 << 20
 _PORTION_SECONDS = 0.25
@@ -155,7 +154,7 @@ class Loader:
                 planned.append(portion)
                 yield groups.regrouped(portion.request) if groups else portion.request
 
-        following = pickles_allowed(True)(next) if allows_pickle() else next
+        following = with_pickle_setting(next)
         with closing(self._feed.stream(requests())) as parts:
             for part in parts:
                 portion, columns = planned.popleft(), read_columns(part, part.schema.names)

@@ -206,6 +206,12 @@ def _restored(op: bytes | None, parents: Sequence[Node], content: BlockList | No
     return node
 
 
+def require_same_rows(before: BlockList, repaired: BlockList) -> None:
+    """For a reader that is partway through."""
+    if before.offsets != repaired.offsets:
+        raise RuntimeError("Lost cache objects were made again, and came out with other rows. Start over.")
+
+
 def _gaps(made: Made) -> list[object]:
     return [part.positions for part in made.skipped]
 

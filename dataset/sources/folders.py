@@ -161,6 +161,7 @@ class FolderOp(Op):
         by_url = {posixpath.normpath(source.url): source for source in (*self.others, *self.files)}
 
         def named(name: Any, place: str) -> Source | None:
+            # A place reads "<url>, line <n>".
             folder = place.rpartition(", ")[0].rpartition("/")[0]
             found = by_url.get(posixpath.normpath(f"{folder}/{name}".replace("\\", "/")))
             if found is None and name is not None:
