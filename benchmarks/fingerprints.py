@@ -37,7 +37,8 @@ def pickling(make_function: Callable[[], Any], place: Place) -> Run:
 def case(name: str, make_function: Callable[[], Any], goal: float) -> Case:
     modules = {"oncemap": "oncemap", "datasets": "datasets.fingerprint"}
     contenders = {library: partial(hashing, module, make_function) for library, module in modules.items()}
-    contenders["floor: a pickle's digest"] = partial(pickling, make_function)
+    if make_function is not make_embed:  # Weights are digested faster in place.
+        contenders["floor: a pickle's digest"] = partial(pickling, make_function)
     return Case(f"fingerprint {name}", "small", goal, contenders)
 
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 # What each has to save to be worth starting. Helpers start on cores that are idle.
 _HELPER_SECONDS, _IDLE_HELPER_SECONDS, _RAY_SECONDS = 0.4, 0.03, 4.0
+_CLIENT_SECONDS = 0.8  # that a helper takes more, to import and make a bucket's client
 _LONG_SECONDS = 300.0  # of all cores. Ray's start hardly shows in such a job, and it guards the machine's memory.
 # An estimate from the first few rows is mostly warm-up.
 _MIN_OBSERVED_SECONDS = 0.05
@@ -87,7 +88,8 @@ class _GrowingExecutor:
         from oncemap.cluster.helper_pool import HelperPool, has_idle_helpers
 
         is_warm = has_idle_helpers()
-        is_worth = (seconds_left + _GrowingExecutor._earlier_seconds) * spare > _HELPER_SECONDS
+        cost = _HELPER_SECONDS + _CLIENT_SECONDS * ("s3fs" in sys.modules)
+        is_worth = (seconds_left + _GrowingExecutor._earlier_seconds) * spare > cost
         if self._helpers is None and (is_warm or (is_worth and self._seconds > _MIN_OBSERVED_SECONDS)):
             self._helpers = HelperPool(self._job, workers)
         is_ready = self._helpers is not None and self._helpers.is_ready(seconds_left, _IDLE_HELPER_SECONDS * is_warm)
