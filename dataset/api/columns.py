@@ -48,7 +48,9 @@ class ChangingColumns(Writing):
         result = self._transform(EachPart(partial(columns.flatten, max_depth)))
         if shown is None:
             return result
-        members = (name for name in result._schema.names if f"{name}.".startswith(tuple(f"{each}." for each in shown)))
+        members = (
+            name for name in result._names_in_first_block if f"{name}.".startswith(tuple(f"{each}." for each in shown))
+        )
         return result._with(format=replace(self._traits.format, columns=tuple(members)))
 
     def add_column(self, name: str, column: Any, new_fingerprint: str | None = None, feature: Any = None) -> Self:

@@ -112,10 +112,18 @@ class Core:
 
     @property
     def _schema(self) -> pa.Schema:
+        return self._first_schema(in_pieces=True)
+
+    @property
+    def _names_in_first_block(self) -> list[str]:
+        """For what decides values. How much of a block comes first depends on the pace and on the cache."""
+        return list(self._first_schema(in_pieces=False).names)
+
+    def _first_schema(self, in_pieces: bool) -> pa.Schema:
         if self._node.is_eager:
             return self._content.schema
         # A lazy dataset's types are those of its first rows.
-        for part in self._node.stream(in_pieces=True):
+        for part in self._node.stream(in_pieces):
             if part.blocks:
                 break
         return part.schema

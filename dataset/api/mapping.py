@@ -216,8 +216,8 @@ class MappingRows(ChangingColumns):
             result = self._transform(self._step(work, plan))
             if chosen.columns is not None and plan.kind == "map":
                 # New columns are formatted too.
-                hidden = set(self._schema.names) - set(chosen.columns)
-                shown = tuple(name for name in result._schema.names if name not in hidden)
+                hidden = set(self._names_in_first_block) - set(chosen.columns)
+                shown = tuple(name for name in result._names_in_first_block if name not in hidden)
                 result = result._with(format=replace(chosen, columns=shown))
         result = result if target is None else result._cast(target, True, work.options.for_built_in())
         if export_to is not None:

@@ -88,8 +88,8 @@ def test_an_exception_that_cannot_be_pickled_keeps_its_type(executor):
 
 def test_a_worker_that_dies_is_reported():
     oncemap.configure(executor="ray")
-    with pytest.raises(oncemap.WorkerError, match=r"(?s)process died.*failed on row [012]"):
-        DS.map(lambda row: os._exit(1))
+    with pytest.raises(oncemap.WorkerError, match=r"(?s)process died.*failed on row 1"):
+        DS.map(lambda row, at: os._exit(1) if at == 1 else {}, with_indices=True)
 
 
 def test_an_unwritable_cache_fails_before_any_work(tmp_path, calls):

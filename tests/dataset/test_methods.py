@@ -5,6 +5,7 @@ import io
 import json
 import re
 import sqlite3
+import time
 
 import numpy as np
 import pandas as pd
@@ -175,3 +176,12 @@ def test_options_have_their_effect_or_are_refused(tmp_path):
     assert ds.to_list() == [{"n": 1}] and not (tmp_path / "cache").exists()
     with pytest.raises(ValueError, match="by_column"):
         ds.batch(by_column="n", batch_fn=len)
+
+
+def test_the_columns_that_a_lazy_format_shows_do_not_depend_on_the_pace():
+    def late(row):
+        time.sleep(0.03)
+        return {"b": 1} if row["a"] == 39 else {}
+
+    ds = oncemap.Dataset.from_dict({"a": range(40), "hidden": range(40)}).with_format(None, ["a"]).lazy()
+    assert ds.map(late).materialize()[39] == {"a": 39, "b": 1}
