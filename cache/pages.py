@@ -50,5 +50,8 @@ class Paged(Generic[T]):
             yield from map(self._decode, items)
             start += len(items)
 
+    def __getitem__(self, at: int) -> T:
+        return next(self.between(at, at + 1))
+
     def __iter__(self) -> Iterator[T]:
         return self.between(0, self._starts[-1])

@@ -18,7 +18,7 @@ from oncemap.cache.local_tier import DEFAULT_LIMIT_BYTES, LocalTier, local_tier,
 from oncemap.cache.processes import Process, this_process
 from oncemap.cache.storage import LocalStorage, StorageError, locate, public_url
 from oncemap.cache.storage.local import stamp_of
-from oncemap.cache.storage.requests import at_once, soon
+from oncemap.cache.storage.requests import aside, at_once, soon
 
 FORMAT_VERSION = 1
 RECORD_MAGIC = b"oncemap%d\n" % FORMAT_VERSION
@@ -171,6 +171,11 @@ class Cache:
     def put_record(self, shelf: Shelf, key: str, record: object) -> None:
         body = msgspec.msgpack.encode(record)
         self.soon(partial(self._write, self.record_url(shelf, key), _record_header(key, body) + body))
+
+    def put_hint(self, shelf: Shelf, key: str, record: object) -> None:
+        """A record that only saves time or explains, and so is not worth waiting for a bucket."""
+        put = partial(self.put_record, shelf, key, record)
+        aside(put) if self.storage.is_remote else put()
 
     def record_url(self, shelf: Shelf | Literal["leases"], key: str) -> str:
         return f"{self.root}/{shelf}/{key[:2]}/{key}"

@@ -39,13 +39,13 @@ class Scheduler:
     def __init__(
         self, job: Job, items: Iterable[Item], weight: int, placement: Placement, in_order: bool = False
     ) -> None:
-        """`weight` is that of all the items, which are taken as they are needed."""
-        self._coming = iter(items)
-        self._queue = deque(islice(self._coming, _QUEUED_ITEMS))
+        """The items are taken as they are needed. `weight` is at least that of all."""
+        self._coming, self._queue = iter(items), deque[Item]()
+        self._weight_left = self._weight_to_come = weight
+        self._draw(_QUEUED_ITEMS)
         self._executor = choose_executor(job, placement)
         self._placement, self._in_order, self._waits_on_network = placement, in_order, job.waits_on_network
         self._task_seconds = _NETWORK_TASK_SECONDS if job.waits_on_network else _TASK_SECONDS
-        self._weight_left = weight
         self._began = time.monotonic()
         self._is_stream = False
         self._busy_seconds = 0.0
@@ -62,6 +62,13 @@ class Scheduler:
     @property
     def executor_name(self) -> str:
         return self._executor.name
+
+    def _draw(self, count: int) -> None:
+        self._queue += (items := list(islice(self._coming, count)))
+        self._weight_to_come -= sum(item.weight for item in items)
+        if len(items) < count:
+            self._weight_left -= self._weight_to_come
+            self._weight_to_come = 0
 
     def add_first(self, items: list[Any]) -> None:
         """Puts items, such as the rest of a slow one, ahead of all that are waiting."""
@@ -146,7 +153,7 @@ class Scheduler:
                 min(task_seconds / pace, share) if pace else 0, self._first_wave(workers) if pace is None else 1
             )
             if len(self._queue) < _QUEUED_ITEMS // 2:
-                self._queue.extend(islice(self._coming, _QUEUED_ITEMS // 2))
+                self._draw(_QUEUED_ITEMS // 2)
             if workers > 1 and len(self._queue) < workers:
                 share_after = _SHARE_SECONDS_IF_IDLE
             elif self._busy_seconds < _FIRST_SECONDS:
@@ -163,11 +170,9 @@ class Scheduler:
 
     def _first_wave(self, workers: int) -> int:
         """Items that wait for a network take as long together as one does alone."""
-        return (
-            min(NETWORK_THREADS, -(-len(self._queue) // (workers - len(self._running))))
-            if self._waits_on_network
-            else 1
-        )
+        share = -(-len(self._queue) // (workers - len(self._running)))
+        # A short second wave would wait as long again.
+        return 1 if not self._waits_on_network else share if share <= 2 * NETWORK_THREADS else NETWORK_THREADS
 
     def _take(self, weight: float, at_least: int) -> list[Item]:
         items, queue = [self._queue.popleft()], self._queue

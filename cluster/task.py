@@ -15,8 +15,9 @@ from oncemap.cluster.work import Item, Report, Task, Worker
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
-NETWORK_THREADS = 16
-_MAX_BYTES_AHEAD = 128 << 20
+NETWORK_THREADS = 24
+# Fresh memory is slow, so little is held beyond what keeps a core fed.
+_MAX_BYTES_AHEAD, _MAX_BYTES_OF_TWO = 64 << 20, 128 << 20
 
 
 def run_in_worker(get_worker: Callable[[], Worker], task: Task, surroundings: Surroundings) -> Report:
@@ -77,11 +78,15 @@ def _overlapped(worker: Worker, task: Task, threads: int, deadline: float, resul
             collect_down_to(0)
 
 
+def _has_room(items_ahead: int, bytes_with_another: int) -> bool:
+    return not items_ahead or bytes_with_another <= (_MAX_BYTES_OF_TWO if items_ahead == 1 else _MAX_BYTES_AHEAD)
+
+
 def _prepared_ahead(worker: Worker, items: Sequence[Item], pool: "Executor", limit: int) -> Generator[Any, None, None]:
     waiting, ahead, nbytes = deque(items), deque[Any](), 0
     try:
         while waiting or ahead:
-            while waiting and (not ahead or (len(ahead) <= limit and nbytes + waiting[0].nbytes <= _MAX_BYTES_AHEAD)):
+            while waiting and len(ahead) <= limit and _has_room(len(ahead), nbytes + waiting[0].nbytes):
                 item = waiting.popleft()
                 ahead.append((item, pool.submit(worker.prepare, item)))
                 nbytes += item.nbytes

@@ -6,15 +6,17 @@ import socket
 import subprocess
 import sys
 import textwrap
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import urlencode
 from urllib.request import urlopen
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 
 import oncemap
+from oncemap import paging
 from oncemap.cache.journal import wait_for_notes
 
 ROOT = Path(__file__).parent.parent
@@ -66,6 +68,14 @@ class Proxy:
     def __exit__(self, *error):
         self._process.kill()
         self._process.communicate()
+
+
+@contextmanager
+def small_pages():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(paging, "MANY_BLOCKS", 2)
+        patch.setattr(paging, "PAGE_BLOCKS", 2)
+        yield
 
 
 def load_bytes(folder, kind, data, name=None, **options):

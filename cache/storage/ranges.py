@@ -36,13 +36,21 @@ class RangedFile(io.RawIOBase):
         return [(start, content) for (start, _), content in zip(parts, contents, strict=True)]
 
     def read(self, size: int | None = -1) -> bytes:
+        return b"".join(self._pieces(size))
+
+    def read_buffer(self, size: int | None = -1) -> bytes | memoryview:
+        """Arrow prefers this to `read`, and is spared a copy."""
+        pieces = self._pieces(size)
+        return pieces[0] if len(pieces) == 1 else b"".join(pieces)
+
+    def _pieces(self, size: int | None) -> list[memoryview]:
         start = min(self._position, self._size)
         stop = self._size if size is None or size < 0 else min(start + size, self._size)
         pieces = _within(self._fetched, start, stop)
         if sum(map(len, pieces)) < stop - start:
             pieces = _within(self._download([(start, stop)]), start, stop)
         self._position = stop
-        return b"".join(pieces)
+        return pieces
 
     def readall(self) -> bytes:
         return self.read()

@@ -126,6 +126,11 @@ def at_once(send: Callable[[T], R], items: Sequence[T]) -> list[R]:
     return list(map(send, items) if len(items) < 2 else _pool(os.getpid()).map(send, items))
 
 
+def aside(send: Callable[[], object]) -> None:
+    """For a request that the work can do without. Nothing waits for it, or learns of its failure."""
+    _pool(os.getpid()).submit(impatiently()(send))
+
+
 @contextmanager
 def overlapping() -> Iterator[None]:
     """Within it, `soon` does not wait. Its end does, and raises the first failure."""

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from copy import deepcopy
 from glob import has_magic
 from operator import itemgetter
 from typing import Any
@@ -12,8 +13,6 @@ from oncemap.cache.storage.base import FileVersion
 from oncemap.cache.storage.remote import RemoteStorage, stamp_of
 from oncemap.cache.storage.requests import MAX_CONNECTIONS, request
 
-# botocore's own retries wait for up to a second after a first failure.
-_CONFIG = {"max_pool_connections": MAX_CONNECTIONS, "retries": {"total_max_attempts": 1}}
 _BEFORE_WILDCARD = re.compile(r"[^*?\[]*")
 
 
@@ -29,7 +28,10 @@ class S3Storage(RemoteStorage):
 
             options = {**self._options, **self._options.get("s3", {}), "use_listings_cache": False}
             options.pop("s3", None)
-            options["config_kwargs"] = {**_CONFIG, **(options.get("config_kwargs") or {})}
+            # botocore's own retries wait for up to a second after a first failure.
+            config = {"max_pool_connections": MAX_CONNECTIONS, "retries": {"total_max_attempts": 1}}
+            # botocore adds to what it is given, and fsspec shares a client only between equal arguments.
+            options["config_kwargs"] = config | deepcopy(options.get("config_kwargs") or {})
             self._connected = os.getpid(), S3FileSystem(**options)
         return self._connected[1], url.partition("://")[2]
 

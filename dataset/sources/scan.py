@@ -1,5 +1,6 @@
 """The cached step that turns listed files into blocks."""
 
+import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,8 +13,9 @@ import pyarrow as pa
 
 from oncemap import paging
 from oncemap.cache.digest import key_of
-from oncemap.cache.pages import Page
+from oncemap.cache.pages import Page, Paged
 from oncemap.cache.storage import public_url
+from oncemap.cache.storage.requests import overlapping
 from oncemap.cache.store import Cache
 from oncemap.cluster.progress import Progress
 from oncemap.cluster.simple import Later, SimpleJob, has_threads_to_spare, run_all, run_in_order
@@ -29,6 +31,7 @@ from oncemap.sources.listing import Listing
 from oncemap.sources.settling import Settler
 from oncemap.sources.survey import Survey, Surveyed
 from oncemap.stats import StepStats
+from oncemap.steps.forerunners import Forerunners
 from oncemap.steps.history import History, Run
 from oncemap.steps.ledger import Ledger
 
@@ -44,10 +47,18 @@ class _Objects:
         return chain(self.pages, (stored for scan in self.scans for stored in scan.objects()))
 
 
-def _scan_once(format: Format, cache: Cache, portion: Portion) -> tuple[Scan, bool] | Later:
+def _key_of_portion(format: Format, portion: Portion) -> str:
     identities = [source.file.identity for source in portion.sources]
     known_begin = () if portion.begin is None else (portion.begin,)
-    key = key_of(format.key, *identities, portion.start, portion.stop, *known_begin)
+    return key_of(format.key, *identities, portion.start, portion.stop, *known_begin)
+
+
+def _scan_once(format: Format, cache: Cache, portion: Portion) -> tuple[Scan, bool] | Later:
+    # A footer is read in less time than a lease takes, and as quickly as a record in a bucket.
+    is_footer = portion.stop == portion.start
+    if is_footer and cache.storage.is_remote:
+        return format.scan(portion, cache)
+    key = _key_of_portion(format, portion)
 
     def recall() -> Scan | None:
         scan = cache.get_record("sources", key, Scan)
@@ -56,8 +67,7 @@ def _scan_once(format: Format, cache: Cache, portion: Portion) -> tuple[Scan, bo
     if scan := recall():
         return scan, True
     lease = cache.lease(key)
-    # A footer is read in less time than a lease takes.
-    is_leased = portion.stop > portion.start and not known_begin
+    is_leased = not is_footer and portion.begin is None
     if is_leased and not lease.acquire():
         return Later()
     try:
@@ -127,8 +137,7 @@ class ScanOp(Op):
             isinstance(scans, Survey) and not cache.has_objects([page.digest for page in scans.pages])
         ):
             with ledger.running():
-                scans, stats = self._scan(portions, stats, ledger)
-                cache.put_record("steps", key, scans)
+                scans, stats = self._scan(portions, stats, ledger, repairing)
         return scans, stats, ledger
 
     def stream(self, parents: Sequence[Node], in_pieces: bool) -> Stream:
@@ -206,17 +215,38 @@ class ScanOp(Op):
     def _placement(self) -> Placement:
         return Placement(self.settings.executor, self.settings.address, self.num_proc, label=self._name)
 
-    def _scan(self, portions: list[Portion], stats: StepStats, ledger: Ledger) -> tuple[Manifest, StepStats]:
-        settings, listing = self.settings, self.listing
-        name = (stats.name, [public_url(pattern) for pattern in listing.patterns])
-        history = History(settings.cache, name, Run.of({}, {}, [source.file for source in listing.sources]))
-        total = sum(portion.weight for portion in portions)
-        progress = Progress(stats.name, total, " files" if total == len(portions) else "B", settings.progress)
-        results, ledger.scheduler = run_all(self._job(), portions, self._placement(), progress, is_reused=itemgetter(1))
+    def _scan(
+        self, portions: list[Portion], stats: StepStats, ledger: Ledger, repairing: bool
+    ) -> tuple[Manifest, StepStats]:
+        cache, files = self.settings.cache, [source.file for source in self.listing.sources]
+        folder = os.path.dirname(os.path.commonprefix([public_url(file.url) for file in files]))
+        forerunners = Forerunners(cache, (self.format.key, folder), len(portions), partial(_scans_at, cache))
+        with overlapping():
+            if not repairing:
+                cache.soon(forerunners.load)
+            history = History(cache, (stats.name, list(map(public_url, self.listing.patterns))), Run.of({}, {}, files))
+        known = [forerunners.result_of_next(_key_of_portion(self.format, portion)) for portion in portions]
+        new = self._scan_each([portion for portion, scan in zip(portions, known, strict=True) if scan is None], ledger)
+        results = [next(new) if scan is None else (scan, True) for scan in known]
         scans = _counted(self._checked(portions, results), ledger)
         is_large = sum(scan.num_blocks for scan, _ in results) > paging.MANY_BLOCKS
-        manifest = Survey.of(self.format, self._parts, scans, settings.cache) if is_large else list(scans)
+        manifest = Survey.of(self.format, self._parts, scans, cache) if is_large else list(scans)
+        with overlapping():
+            cache.put_record("steps", self._key, manifest)
+            forerunners.add(self._key)
         return manifest, replace(ledger.counted(stats), reason=history.reason())
+
+    def _scan_each(self, portions: list[Portion], ledger: Ledger) -> Iterator[tuple[Scan, bool]]:
+        """No executor is started unless a result is asked for."""
+        total = sum(portion.weight for portion in portions)
+        progress = Progress(self._name, total, " files" if total == len(portions) else "B", self.settings.progress)
+        results, ledger.scheduler = run_all(self._job(), portions, self._placement(), progress, is_reused=itemgetter(1))
+        yield from results
+
+
+def _scans_at(cache: Cache, key: str) -> list[Scan] | Paged[Scan] | None:
+    scans: Manifest | None = cache.get_record("steps", key, cast(Any, Manifest))
+    return Paged(scans.pages, Scan, cache) if isinstance(scans, Survey) else scans
 
 
 def _kept_in(kept: list[Scan], scans: Iterable[Scan]) -> Iterator[Scan]:

@@ -41,8 +41,16 @@ class History:
         with overlapping():
             cache.soon(cache.prepare)
             self._earlier = cache.get_record("history", key, list[Run]) or []
-            others = [each for each in self._earlier if each != run]
-            cache.put_record("history", key, [run, *others][:_MAX_RUNS])
+        others = [each for each in self._earlier if each != run]
+        cache.put_hint("history", key, [run, *others][:_MAX_RUNS])
+
+    @property
+    def knows_function(self) -> bool:
+        return any(each.parts == self._run.parts for each in self._earlier)
+
+    @property
+    def knows_run(self) -> bool:
+        return self._run in self._earlier
 
     def reason(self, changed_inputs: Sequence[Input] = (), is_anonymous: bool = False) -> str:
         """Empty if nothing like this step has run."""

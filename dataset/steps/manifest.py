@@ -38,7 +38,15 @@ Unsettled = Mapping[int, Sequence[Done]]  # by number, the blocks that have rows
 
 def manifest_of(step: Step, source: BlockList, settings: Settings) -> Entry[Manifest]:
     versions = decoder_versions(source.kinds[name] for name in step.columns_read(source))
-    return Entry(settings.cache, "steps", key_of(step.key, step.first_index, source.identity, *versions), Manifest)
+    return manifest_at(settings.cache, key_of(step.key, step.first_index, source.identity, *versions))
+
+
+def manifest_at(cache: Cache, key: str) -> Entry[Manifest]:
+    return Entry(cache, "steps", key, Manifest)
+
+
+def edits_of(manifest: Manifest, cache: Cache) -> list[list[Edit]] | Paged[list[Edit]]:
+    return manifest if isinstance(manifest, list) else Paged(manifest.pages, list[Edit], cache)
 
 
 def has_its_pages(cache: Cache, manifest: Manifest) -> bool:

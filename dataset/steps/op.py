@@ -13,6 +13,7 @@ from oncemap.frames import warn
 from oncemap.plan.node import Made, Node, Op, Stream
 from oncemap.settings import Settings
 from oncemap.skipped import SetAside
+from oncemap.steps.forerunners import forget_forerunners
 from oncemap.steps.function import StudiedFunction, UnseenStateError
 from oncemap.steps.fused import FusedRun, Stage
 from oncemap.steps.ledger import Ledger
@@ -134,6 +135,8 @@ class StepOp(Op):
                 step = replace(step, options=replace(step.options, keep_in_memory=True))
             elif not step.options.keep_in_memory:
                 cache.prepare()
+                if not step.options.reuse:
+                    forget_forerunners(cache, step.key)
             ledger = Ledger(None if step.options.keep_in_memory else cache, op.stream_key(keys), step.name, keys)
             op._streamed, keys = [], [ledger.key]
             is_distant = cache.is_remote and (step.reads_records or step.writes_records)

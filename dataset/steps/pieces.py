@@ -9,6 +9,7 @@ import pyarrow as pa
 from msgspec import Struct
 
 from oncemap.blocks import BlockList
+from oncemap.cache.digest import key_of
 from oncemap.cache.inputs import Input
 from oncemap.cache.store import Cache
 from oncemap.origin import Numbered
@@ -16,6 +17,8 @@ from oncemap.refs import Ref, Seams, Stored
 from oncemap.steps.attempts import FailedRow
 from oncemap.steps.change import Edit
 from oncemap.steps.step import Step
+from oncemap.values.media import decoder_versions
+from oncemap.values.types import pack_type
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,12 @@ class Piece:
     def file_ends(self) -> list[int]:
         """Within these rows, counted from their start. The last is their end."""
         return [*(self.seams.within(self.start, self.stop).ends if self.seams else ()), self.weight]
+
+    def key_by_identity(self, step: Step) -> str:
+        """It takes no read, and a copy of the same values has another."""
+        identities = [(name, ref.identity, pack_type(self.kinds[name])) for name, ref in self.columns.items()]
+        versions = decoder_versions(self.kinds.values())
+        return key_of(step.key, identities, self.offset if step.is_positional else None, *versions)
 
     def indices(self, step: Step) -> Sequence[int]:
         """As the function gets them."""

@@ -26,6 +26,7 @@ class Records:
     def __init__(self, step: Step, settings: Settings, spares: Spares | None) -> None:
         self._step, self._key, self._settings, self._spares = step, step.key, settings, spares
         self._cache = settings.cache
+        self.expects_misses = False  # Then what would only spare work on a hit is not asked for.
 
     def entry(self, block_key: str, start: int, stop: int) -> Entry[Record]:
         return Entry(self._cache, "blocks", key_of(block_key, start, stop), Record)
@@ -36,12 +37,6 @@ class Records:
     def _is_whole(self, record: Record) -> bool:
         edit = record.edit if isinstance(record, Partial) else record
         return isinstance(edit, Split) or self._cache.has_objects([made.digest for made in edit.objects()])
-
-    def key_by_identity(self, piece: Piece) -> str:
-        """For a block that is too large to digest."""
-        identities = [(name, ref.identity, pack_type(piece.kinds[name])) for name, ref in piece.columns.items()]
-        versions = decoder_versions(piece.kinds.values())
-        return key_of(self._key, identities, piece.offset if self._step.is_positional else None, *versions)
 
     def block_key(self, piece: Piece, reader: Reader) -> str:
         digests = {
@@ -58,11 +53,12 @@ class Records:
     def _content_digests(self, refs: Mapping[str, Ref], kinds: Mapping[str, pa.DataType], reader: Reader) -> list[str]:
         """Digests of values, so that a copied or rewritten source is known. A record spares the next read."""
         key = key_of([(ref.identity, pack_type(kinds[name])) for name, ref in refs.items()])
-        digests = self._cache.get_record("sources", key, list[str]) if self._step.reads_records else None
+        is_worth_asking = self._step.reads_records and not self.expects_misses
+        digests = self._cache.get_record("sources", key, list[str]) if is_worth_asking else None
         if digests is None:
             digests = list(map(digest_column, reader.columns(refs, kinds).values()))
             if self._step.writes_records:
-                self._cache.put_record("sources", key, digests)
+                self._cache.put_hint("sources", key, digests)
         return digests
 
     def marks(self, piece: Piece, key: str, reader: Reader) -> list[str] | None:

@@ -5,11 +5,14 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate, chain, filterfalse
 
 from oncemap.blocks import BlockList
 from oncemap.cache.digest import key_of
 from oncemap.cache.fingerprint import Part
 from oncemap.cache.inputs import Input
+from oncemap.cache.pages import Paged
+from oncemap.cache.storage.requests import overlapping
 from oncemap.cache.store import held_in_tier
 from oncemap.cluster.progress import Progress
 from oncemap.cluster.scheduler import ItemFailedError, Scheduler
@@ -18,12 +21,23 @@ from oncemap.frames import warn
 from oncemap.plan.node import Made
 from oncemap.settings import Settings
 from oncemap.stats import StepStats
+from oncemap.steps.change import Edit
 from oncemap.steps.failures import explained
+from oncemap.steps.forerunners import Forerunners, forget_forerunners
 from oncemap.steps.function import StudiedFunction
 from oncemap.steps.history import TYPE_OF, History, Run
 from oncemap.steps.ledger import Ledger
-from oncemap.steps.manifest import Manifest, Results, Unsettled, has_its_pages, made_from, manifest_of
-from oncemap.steps.pieces import Done, Outcome, Piece
+from oncemap.steps.manifest import (
+    Manifest,
+    Results,
+    Unsettled,
+    edits_of,
+    has_its_pages,
+    made_from,
+    manifest_at,
+    manifest_of,
+)
+from oncemap.steps.pieces import Done, Piece
 from oncemap.steps.spares import SpareRecord
 from oncemap.steps.step import RunOptions, Step
 from oncemap.steps.worker import StepJob
@@ -84,11 +98,13 @@ def run_step(
                 found = manifest.recall(is_whole)
         edits: Manifest = found.value if found else []
         if found is None and count:
-            run = _Run(step, function, source, settings, ledger)
+            run = _Run(step, function, source, settings, ledger, repairing)
             stats = run.compute(manifest.changed_inputs(), stats)
             edits, unsettled = run.results.manifest(), run.results.unsettled
             if not step.options.keep_in_memory and ledger.is_settled:
-                manifest.remember(edits, run.inputs)
+                with overlapping():
+                    manifest.remember(edits, run.inputs)
+                    run.forerunners.add(manifest.key)
             elif not (step.options.keep_in_memory or step.options.reuse):
                 manifest.forget()
     made = made_from(step, source, edits, unsettled, settings, stats)
@@ -106,35 +122,55 @@ def run_step(
 
 class _Run:
     def __init__(
-        self, step: Step, function: StudiedFunction, source: BlockList, settings: Settings, ledger: Ledger
+        self,
+        step: Step,
+        function: StudiedFunction,
+        source: BlockList,
+        settings: Settings,
+        ledger: Ledger,
+        repairing: bool,
     ) -> None:
         self._step, self._function, self._source, self._settings = step, function, source, settings
-        self._ledger = ledger
+        self._ledger, self._repairing = ledger, repairing
         self.results = Results(source, None if step.options.keep_in_memory else settings.cache)
         self.inputs: dict[Input, None] = {}
+        self._rows_inherited = 0  # that the progress bar has yet to show
+        count = len(source.blocks) * step.writes_records
+        self.forerunners = Forerunners(settings.cache, step.key, count, self._open_forerunner)
 
     def compute(self, changed_inputs: Sequence[Input], stats: StepStats) -> StepStats:
         step, source, settings = self._step, self._source, self._settings
         shipped, classes = self._function.ship(step.guards_state)
-        reason = ""
+        reason, expects_misses = "", False
         if not step.options.keep_in_memory:
-            history = self._history()
+            with overlapping():
+                if not step.options.reuse:
+                    forget_forerunners(settings.cache, step.key)
+                elif not self._repairing:
+                    settings.cache.soon(self.forerunners.load)
+                history = self._history()
+            expects_misses = not history.knows_run and (bool(self.forerunners.known) or not history.knows_function)
             reason = (
                 history.reason(changed_inputs, step.function_name == "<lambda>")
                 if step.options.reuse
                 else "load_from_cache_file=False"
             )
+        pieces = filterfalse(self._inherit, Piece.of_each(step, source))
+        if (first := next(pieces, None)) is None:
+            return stats
         record = SpareRecord(settings.cache, step.key) if step.has_use_for_spares and source.has_seams else None
         is_distant = source.is_remote or settings.cache.is_remote
-        job = StepJob(step, shipped, settings, is_distant, record.spares if record else None)
+        job = StepJob(step, shipped, settings, is_distant, record.spares if record else None, expects_misses)
         placement = placement_of([step], [self._function], settings)
         scheduler = self._ledger.scheduler = Scheduler(
-            job, Piece.of_each(step, source), source.num_rows, placement, step.is_sequential
+            job, chain([first], pieces), source.num_rows, placement, step.is_sequential
         )
         progress = Progress(step.options.desc or step.name, source.num_rows, " rows", settings.progress)
         try:
             with closing(progress), closing(scheduler.results(progress.advance)) as results:
                 for piece, outcome in results:
+                    progress.advance(self._rows_inherited, reused=True)
+                    self._rows_inherited = 0
                     rest = [piece.part(*bounds, outcome.block_key) for bounds in outcome.rest]
                     scheduler.add_later(rest[0]) if outcome.is_taken else scheduler.add_first(rest)
                     if record is not None:
@@ -142,7 +178,8 @@ class _Run:
                     if outcome.done is not None:
                         if reason and not outcome.is_reused and not self._ledger.computed_blocks:
                             progress.say(f"{step.name}: recomputing, {reason}")
-                        self._accept(piece, outcome.done, outcome)
+                        self._accept(piece, outcome.done, outcome.is_reused)
+                        self.inputs |= dict.fromkeys(outcome.inputs)
                         progress.advance(outcome.done.rows, outcome.is_reused)
         except ItemFailedError as failed:
             kept = self._describe_kept() if step.writes_records else None
@@ -152,6 +189,24 @@ class _Run:
                 record.save()
             return replace(self._ledger.counted(stats), reason=reason)
         raise error
+
+    def _open_forerunner(self, key: str) -> list[list[Edit]] | Paged[list[Edit]] | None:
+        if (found := manifest_at(self._settings.cache, key).recall()) is None:
+            return None
+        self.inputs |= dict.fromkeys(found.inputs)
+        return edits_of(found.value, self._settings.cache)
+
+    def _inherit(self, piece: Piece) -> bool:
+        if not self.forerunners.are_of_use:
+            return False
+        edits = self.forerunners.result_of_next(key_of(piece.key_by_identity(self._step), piece.stop, piece.seams))
+        # A group's look-up also keeps its files among the spares.
+        if edits is None or piece.seams:
+            return False
+        for start, edit in zip(accumulate((edit.rows_in for edit in edits), initial=0), edits, strict=False):
+            self._accept(replace(piece, start=start), Done(edit), is_reused=True)
+        self._rows_inherited += piece.weight
+        return True
 
     def _history(self) -> History:
         step, source = self._step, self._source
@@ -164,11 +219,10 @@ class _Run:
         name = (step.name, sorted(columns) if step.function_name == "<lambda>" else None)
         return History(self._settings.cache, name, Run.of(self._function.parts | parameters, columns, source.files))
 
-    def _accept(self, piece: Piece, done: Done, outcome: Outcome) -> None:
+    def _accept(self, piece: Piece, done: Done, is_reused: bool) -> None:
         self._step.assembly.check(self._source.schema, done.edit)
         self.results.add(piece, done)
-        self.inputs |= dict.fromkeys(outcome.inputs)
-        self._ledger.count(piece.block, done, outcome.is_reused)
+        self._ledger.count(piece.block, done, is_reused)
 
     def _describe_kept(self) -> str:
         finished, count = self.results.blocks_finished, len(self._source.blocks)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Protocol
 
 import pyarrow as pa
@@ -97,7 +98,7 @@ class Step:
     def name(self) -> str:
         return f"{self.kind}({self.function_name})"
 
-    @property
+    @cached_property
     def key(self) -> str:
         return key_of(self.kind, self.function_key, self.parameters, self.is_sequential)
 

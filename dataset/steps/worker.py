@@ -64,6 +64,7 @@ class StepJob:
     settings: Settings
     waits_on_network: bool
     spares: Spares | None = None
+    expects_misses: bool = False  # until a look-up shows otherwise
     name: str = field(default_factory=lambda: os.urandom(8).hex())
 
     def warm_up(self) -> None:
@@ -103,6 +104,8 @@ class StepWorker:
             self._cache.check_shared()
         self.waits_on_network = job.waits_on_network
         self._records = Records(job.step, job.settings, job.spares)
+        self._is_leased = job.step.reads_records and job.step.writes_records
+        self._note_lookup(is_miss=job.expects_misses)
         self._reader = Reader(())  # still holds the latest block, for further pieces of it
         self._latest_key = ""
         self._loaded: LoadedFunction | None = None
@@ -113,16 +116,20 @@ class StepWorker:
         failed, self._failed = self._failed, None
         return Failure.of(error, self._loaded.sandbox.classes if self._loaded else (), failed)
 
+    def _note_lookup(self, is_miss: bool) -> None:
+        """Misses come in runs, and in a bucket each look-up is a round trip."""
+        self._records.expects_misses = is_miss and self._is_leased and self._cache.is_remote
+
     def prepare(self, piece: Piece) -> Outcome | _Miss:
         began, reader, records = time.perf_counter(), Reader((self._cache, *piece.caches)), self._records
         if piece.block_key is None and (
             bounds := bounds_if_too_large(piece.columns.values(), self._step.transform.batch_size)
         ):
-            return Outcome(records.key_by_identity(piece), None, list(pairwise(bounds)), [], True)
+            return Outcome(piece.key_by_identity(self._step), None, list(pairwise(bounds)), [], True)
         key = piece.block_key or records.block_key(piece, reader)
         entry, marks, lease = records.entry(key, piece.start, piece.stop), records.marks(piece, key, reader), None
-        found = records.recall(entry)
-        if _is_open(found) and self._step.reads_records and self._step.writes_records:
+        found = None if records.expects_misses else records.recall(entry)
+        if _is_open(found) and self._is_leased:
             lease = self._cache.lease(entry.key, f"{self._job.name}:{piece.offset}")
             if not lease.acquire():
                 return Outcome(key, None, [(piece.start, piece.stop)], [], True, marks, is_taken=True)
@@ -136,6 +143,7 @@ class StepWorker:
         except BaseException:
             miss.release()
             raise
+        self._note_lookup(is_miss=found is None)
         if found is None:
             return miss
         miss.release()
@@ -281,13 +289,14 @@ class StepWorker:
         """`bounds` are those of the rows that are not done."""
         start, done = miss.piece.start, None
         try:
-            if progress.rows:
-                done = Done(self._edit_of(miss.piece, progress), progress.skipped, progress.is_settled)
-            if self._step.writes_records:
-                if done is not None:
+            # A record that arrives before its objects is a miss until then.
+            with overlapping():
+                if progress.rows:
+                    done = Done(self._edit_of(miss.piece, progress), progress.skipped, progress.is_settled)
+                if done is not None and self._step.writes_records:
                     entry = self._records.entry(miss.key, start, bounds[0]) if len(bounds) > 1 else miss.entry
                     entry.remember(done.edit if done.is_settled else Partial(done.edit, progress.settled), inputs)
-                if len(parts := sorted({start, *bounds})) > 2:
+                if self._step.writes_records and len(parts := sorted({start, *bounds})) > 2:
                     miss.entry.remember(Split(parts))
         finally:
             miss.release()
@@ -301,7 +310,7 @@ class StepWorker:
             0,
             progress.rows - len(skipped),
         }
-        with pickles_allowed(self._job.settings.allow_pickle), overlapping():
+        with pickles_allowed(self._job.settings.allow_pickle):
             return to_edit(progress.changes, None if self._step.options.keep_in_memory else self._cache, sorted(seams))
 
 

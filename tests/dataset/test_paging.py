@@ -1,10 +1,8 @@
 """Datasets of very many blocks keep their manifests in pages. Here "very many" is made small."""
 
 import warnings
-from contextlib import contextmanager
 from pathlib import Path
 
-import pytest
 from click.testing import CliRunner
 from hypothesis import given, settings
 
@@ -13,17 +11,9 @@ from chains import LIKE_DATASETS, OURS_ONLY, chains, rows
 from loaders import flat, global_batches
 from oncemap import paging
 from oncemap.deploy.cli import main
-from support import exactly, in_files
+from support import exactly, in_files, small_pages
 
 OPERATIONS = LIKE_DATASETS | OURS_ONLY
-
-
-@contextmanager
-def small_pages():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(paging, "MANY_BLOCKS", 2)
-        patch.setattr(paging, "PAGE_BLOCKS", 2)
-        yield
 
 
 def both_ways(make, folder):
