@@ -9,6 +9,7 @@ from contextlib import suppress
 # cheap map's time, and these keep the old ones.
 _ALLOCATOR_VARIABLES = {
     "ARROW_DEFAULT_MEMORY_POOL": "system",
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # for a large row group, which cannot be given old pages
     "MALLOC_ARENA_MAX": "2",  # Otherwise each thread that downloads begins with fresh pages.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(128 << 20),

@@ -47,7 +47,7 @@ class Scheduler:
         self._placement, self._in_order, self._waits_on_network = placement, in_order, job.waits_on_network
         self._task_seconds = _NETWORK_TASK_SECONDS if job.waits_on_network else _TASK_SECONDS
         self._began = time.monotonic()
-        self._is_stream = False
+        self._weight_streamed = 0
         self._busy_seconds = 0.0
         self.workers = min(self._executor.capacity(0), placement.max_tasks or sys.maxsize)
         self._running: dict[Any, Task] = {}
@@ -62,6 +62,10 @@ class Scheduler:
     @property
     def executor_name(self) -> str:
         return self._executor.name
+
+    @property
+    def _is_stream(self) -> bool:
+        return self._weight_streamed > 0
 
     def _draw(self, count: int) -> None:
         self._queue += (items := list(islice(self._coming, count)))
@@ -80,7 +84,7 @@ class Scheduler:
         """For a stream, whose length is not known."""
         self._queue.append(item)
         self._weight_left += item.weight
-        self._is_stream = True
+        self._weight_streamed += item.weight
 
     def add_later(self, item: Item) -> None:
         """For an item that another job is at. The longer that goes on, the less often it is asked about."""
@@ -93,7 +97,7 @@ class Scheduler:
         """Each item with its result, as they finish. Closing it cancels the tasks in flight."""
         try:
             while self._queue or self._running or self._delayed:
-                self.fill()
+                self._fill()
                 done = self._next_done()
                 if done is None:
                     on_wait()
@@ -107,14 +111,14 @@ class Scheduler:
                     metrics.count(self._placement.label, "retries", 1)
                     if self._losses.add(task, report):
                         continue
-                weight_before = self._weight_left
+                weight_before = self._weight_left - self._weight_streamed
                 for item, result in zip(task.items, report.results, strict=False):
                     self._weight_left -= item.weight
                     self._losses.finish(item)
                     yield item, result
                 if report.failure is not None:
                     raise ItemFailedError(task.items[finished], report.failure)
-                self._note_time(report, weight_before - self._weight_left)
+                self._note_time(report, weight_before - (self._weight_left - self._weight_streamed))
         finally:
             self._executor.close(list(self._running))
 
@@ -134,8 +138,13 @@ class Scheduler:
         self.spans.append(Span(report.worker, report.began, report.seconds))
         self.spans = bounded(self.spans, self.workers)
 
-    def fill(self) -> None:
-        """Gives tasks to the workers that are free. A stream calls it before it waits for its reader."""
+    def keep_busy(self) -> None:
+        """For a stream that is about to wait for its reader. This thread's own task would not begin meanwhile."""
+        if self.executor_name != "inline":
+            self._fill()
+
+    def _fill(self) -> None:
+        """Gives tasks to the workers that are free."""
         while self._delayed and self._delayed[0][0] <= time.monotonic():
             self._queue.append(self._delayed.popleft()[1])
         pace = self._recent_seconds / self._recent_weight if self._recent_weight > 0 else None
@@ -148,7 +157,7 @@ class Scheduler:
                 self._executor.arrange(self._queue)
             # Near the end tasks shrink, so that the workers finish together. Less so with a network, since each
             # task begins by waiting for it.
-            share = self._weight_left / (2 * workers - self._waits_on_network)
+            share = self._weight_left / (workers if self._is_stream else 2 * workers - self._waits_on_network)
             items = self._take(
                 min(task_seconds / pace, share) if pace else 0, self._first_wave(workers) if pace is None else 1
             )

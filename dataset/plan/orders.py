@@ -69,9 +69,11 @@ def first_occurrences(hashed: BlockList) -> Indices:
         np.frombuffer(chunk.buffers()[1], np.uint64, 2 * len(chunk), DIGEST_BYTES * chunk.offset) for chunk in chunks
     ]
     high, low = np.concatenate([np.empty(0, np.uint64), *halves]).reshape(-1, 2).T
-    # Sorting one half is quick, and leaves few rows to compare in full.
-    order = np.argsort(high)
-    is_tied = np.diff(high[order]) == 0
+    # Sorting by the leading bits leaves few rows to compare in full. With the positions in the others, it is in place.
+    bits = np.uint64(len(high).bit_length())
+    keys = high >> bits << bits | np.arange(len(high), dtype=np.uint64)
+    keys.sort()
+    order, is_tied = (keys & np.uint64((1 << int(bits)) - 1)).view(np.int64), np.diff(keys >> bits) == 0
     tied = order[np.append(is_tied, False) | np.insert(is_tied, 0, False)] if len(order) else order
     tied = tied[np.lexsort((tied, low[tied], high[tied]))]
     is_first = np.ones(len(high), bool)

@@ -184,7 +184,7 @@ class FusedRun:
                         self._count(stage, leg.number, *passed)
                     following = self._advance(leg, outcome)
                     scheduler.add_later(following[0]) if outcome.is_taken else scheduler.add_first(following)
-                    scheduler.fill()
+                    scheduler.keep_busy()
                     yield from self._ready(in_pieces)
                     feeder.top_up(self._delivered)
         except ItemFailedError as failed:

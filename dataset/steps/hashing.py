@@ -26,9 +26,12 @@ class Hashing(Tabular):
         return None if self.names is None else frozenset(self.names)
 
     def columns(self, arrays: Mapping[str, pa.ChunkedArray]) -> dict[str, pa.Array]:
-        encode = msgspec.msgpack.encode
         columns = [_comparable(arrays[name]) for name in sorted(arrays)]
-        digests = [blake3(encode(row)).digest(DIGEST_BYTES) for row in zip(*columns, strict=True)]
+        # A new hasher takes nearly as long as a short row does.
+        hasher, digests = blake3(), []
+        for row in map(msgspec.msgpack.Encoder().encode, zip(*columns, strict=True)):
+            hasher.reset()
+            digests.append(hasher.update(row).digest(DIGEST_BYTES))
         data = pa.py_buffer(b"".join(digests))
         return {DIGEST: pa.Array.from_buffers(pa.binary(DIGEST_BYTES), len(digests), [None, data])}
 

@@ -12,6 +12,7 @@ import pyarrow as pa
 from oncemap.cache.storage.ranges import RangedFile
 from oncemap.cache.store import Cache
 from oncemap.reader import Reader
+from oncemap.refs import Ref
 from oncemap.sources.chunks import Chunk, Placed
 from oncemap.sources.format import Portion, RowGroups, Scan, Source
 from oncemap.sources.parsing import MAX_GROUP_BYTES
@@ -24,9 +25,11 @@ from oncemap.sources.tables import (
     readable_as,
     schema_of,
 )
+from oncemap.values.buffers import as_array
 from oncemap.values.convert import conform_all
 
 _MAX_FOOTERS = 32
+_LARGE_BYTES, _BATCH_BYTES = 32 << 20, 1 << 20
 
 _footers: OrderedDict[str, Any] = OrderedDict()
 
@@ -79,8 +82,25 @@ class ParquetColumn(ColumnInPlace):
             if isinstance(file, RangedFile):
                 # Arrow would read a Python file's ranges one after another.
                 file.prefetch(_byte_ranges(parquet, groups, wanted))
-            table = parquet.read_row_groups(groups, list(wanted), use_threads=len(wanted) > 1)
-        reader.fetched |= {ref.identity: table.column(name) for name, ref in wanted.items()}
+            large = [name for name, ref in wanted.items() if ref.nbytes > _LARGE_BYTES and _is_text(parquet, name)]
+            others = [name for name in wanted if name not in large]
+            table = parquet.read_row_groups(groups, others, use_threads=len(others) > 1)
+            reader.fetched |= {
+                ref.identity: _in_batches(parquet, groups, name, ref) if name in large else table.column(name)
+                for name, ref in wanted.items()
+            }
+
+
+def _is_text(parquet: Any, name: str) -> bool:
+    return parquet.schema_arrow.field(name).type in (pa.string(), pa.binary())
+
+
+def _in_batches(parquet: Any, groups: range, name: str, ref: Ref) -> pa.ChunkedArray:
+    """Arrow would grow one buffer by doubling, and touch three times the memory."""
+    rows = max(1, ref.num_rows * _BATCH_BYTES // ref.nbytes)
+    column = pa.chunked_array(batch[0] for batch in parquet.iter_batches(rows, groups, [name], use_threads=False))
+    # The chunks decide the digest of a very large column.
+    return pa.chunked_array([as_array(column)]) if column.nbytes < 1 << 31 else column
 
 
 @dataclass(frozen=True, kw_only=True)
