@@ -156,10 +156,7 @@ EVERYONE = without(BATCH_MAP.contenders(), "datasets: 1")
 WITH_A_CACHE = without(BATCH_MAP.contenders(cached_only=True), "datasets: 1") | {
     "Daft: threads": EVERYONE["Daft: threads"]
 }
-# Ray Data uploads in chunks, which the proxy cannot pass on.
-IN_BUCKET = Case(
-    "bucket, cold", "twenty_files", 2, without(EVERYONE, "Daft: proc", "Ray Data"), in_bucket=True, shares_cache=True
-)
+IN_BUCKET = Case("bucket, cold", "twenty_files", 2, without(EVERYONE, "Daft: proc"), in_bucket=True, shares_cache=True)
 
 CASES = [
     Case("ten times the rows", "ten_times", 2, without(EVERYONE, "Daft: proc")),

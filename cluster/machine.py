@@ -14,6 +14,7 @@ _ALLOCATOR_VARIABLES = {
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
 }
+_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")  # of cgroups 2 and 1
 
 
 def usable_cpus() -> int:
@@ -28,8 +29,9 @@ def usable_cpus() -> int:
 def usable_memory() -> int:
     import psutil
 
-    with suppress(OSError, ValueError), open("/sys/fs/cgroup/memory.max") as limit:
-        return min(psutil.virtual_memory().available, int(limit.read()))
+    for path in _MEMORY_LIMITS:
+        with suppress(OSError, ValueError), open(path) as limit:
+            return min(psutil.virtual_memory().available, int(limit.read()))
     return psutil.virtual_memory().available
 
 

@@ -13,6 +13,7 @@ from contextlib import suppress
 from urllib.parse import parse_qsl, urlsplit
 
 _LENGTH = re.compile(rb"(?im)^content-length: *(\d+)")
+_CHUNKED = re.compile(rb"(?im)^transfer-encoding: *chunked")
 _EXPECT = re.compile(rb"(?im)^expect:[^\n]*\n")
 _CODES = {403: "AccessDenied", 500: "InternalError", 503: "SlowDown"}
 _DROP = 0  # in the place of a status
@@ -57,7 +58,14 @@ class Proxy:
     async def _request(self, client: asyncio.StreamReader, to_client: asyncio.StreamWriter) -> tuple[bytes, bytes]:
         head, expectations = _EXPECT.subn(b"", await client.readuntil(b"\r\n\r\n"))
         to_client.write(b"HTTP/1.1 100 Continue\r\n\r\n" * expectations)
-        return head, await client.readexactly(int(length[1]) if (length := _LENGTH.search(head)) else 0)
+        if not _CHUNKED.search(head):
+            return head, await client.readexactly(int(length[1]) if (length := _LENGTH.search(head)) else 0)
+        parts = [await client.readline()]
+        while size := int(parts[-1].partition(b";")[0], 16):
+            parts += [await client.readexactly(size + 2), await client.readline()]
+        while parts[-1].strip():  # trailers
+            parts.append(await client.readline())
+        return head, b"".join(parts)
 
     def _failure(self, method: str) -> int | None:
         settings = self._settings

@@ -98,7 +98,7 @@ class Creating(Training):
         """
         settings, keywords = Settings.current(cache_dir), dict(gen_kwargs or {})
         shards = shards_of(keywords) if (num_proc or 1) > 1 else [keywords]
-        functions = [StudiedFunction(generator, each, fingerprint, depends_on, settings) for each in shards]
+        functions = [StudiedFunction(generator, each, lambda _: fingerprint, depends_on, settings) for each in shards]
         for function in functions if streaming else ():
             function.freeze(False)
         # A function that this one runs in has to see what it reads.

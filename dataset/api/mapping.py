@@ -92,8 +92,8 @@ class MappingRows(ChangingColumns):
             desc: The progress bar's label.
             try_original_type: Lets a rewritten column keep its old type, if that changes no value.
             on_mixed_types: "use_json" stores mixed types as JSON; None refuses them.
-            version: With the function's name, stands for its code and all that it captures, so that edits do not
-                recompute.
+            version: With the function's name, or a lambda's own text, stands for its code and all that it captures,
+                so that edits do not recompute.
             depends_on: Paths, URLs or values that decide the result but that the function's code does not show.
             stateful: Whether a row's result depends on earlier rows. By default this is read from the code.
             num_parallel_calls: tf.data's name for `num_proc`; -1 is no limit.

@@ -83,7 +83,7 @@ class Ordering(MappingRows):
             raise ValueError(f"index must be from 0 to {num_shards - 1}, got {index}.")
         if self._traits.holds_elements if contiguous is None else not contiguous:
             return self._transform(Reshape(partial(strided, index, num_shards)))
-        return self._transform(Index(partial(_contiguous_shard, num_shards, index)))
+        return self._transform(Index(lambda content, epoch: orders.shard_of(content.num_rows, num_shards, index)))
 
     def shuffle(
         self,
@@ -236,8 +236,3 @@ def _checked(wanted: Indices | range, content: BlockList, epoch: int) -> Indices
     ):
         return wanted or range(0)
     return orders.checked_positions(wanted, content.num_rows)
-
-
-def _contiguous_shard(num_shards: int, index: int, content: BlockList, epoch: int) -> range:
-    size, longer = divmod(content.num_rows, num_shards)
-    return range(size * index + min(index, longer), size * (index + 1) + min(index + 1, longer))

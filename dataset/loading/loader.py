@@ -8,13 +8,16 @@ from typing import Any
 
 import msgspec
 
-from oncemap.frames import hide_own_frames
+from oncemap.cluster.machine import usable_memory
+from oncemap.frames import hide_own_frames, warn
 from oncemap.loading.batches import Batcher
 from oncemap.loading.feed import Feed, Request
 from oncemap.loading.lengths import LengthGroups
+from oncemap.loading.order import STRANDS_PER_LANE
 from oncemap.loading.schedule import Place, Portion, Schedule
 from oncemap.loading.state import VERSION, Data, Ordering, State, Witness, check_order, parse_state
 from oncemap.pytorch import first_ranks_value
+from oncemap.reader import MAX_UNCOPIED_BYTES
 from oncemap.rows import read_columns
 from oncemap.settings import with_pickle_setting
 
@@ -115,6 +118,8 @@ class Loader:
                 if name := self._unchecked_name:
                     self._check_other_ranks(name)
                     self._unchecked_name = None
+                if self._ordering.shuffle:
+                    self._check_memory()
                 with closing(self._steps(start)) as steps:
                     for batch, self._place in steps:
                         yield batch
@@ -142,6 +147,22 @@ class Loader:
                 "so rows would be lost and repeated. All ranks need the same seeds, for the loader and for each "
                 "shuffle, split and random step before it. If each has its own part already, pass world_size=1."
             ) from None
+
+    def _check_memory(self) -> None:
+        """The order is the same on every machine, so it cannot be fitted to this one."""
+        limit = self._ordering.shuffle_blocks
+        contents = [each.source.content for each in self._feed.sources(self.epoch)]
+        counts = [min(limit, len(each.blocks)) for each in contents]
+        nbytes = sum(
+            each.nbytes * count // len(each.blocks) for each, count in zip(contents, counts, strict=True) if count
+        )
+        nbytes //= self._schedule.world_size
+        if nbytes > MAX_UNCOPIED_BYTES and nbytes > (memory := usable_memory()):
+            fitting = max(STRANDS_PER_LANE, max(counts) * memory // (2 * nbytes))
+            warn(
+                f"This loader reads at random from {nbytes / 1e9:,.1f} GB at a time, but {memory / 1e9:,.1f} GB of "
+                f"memory are free, so it will be very slow. Pass shuffle_blocks={fitting} on every rank."
+            )
 
     def _steps(self, start: Place) -> Generator[tuple[Any, Place], None, None]:
         stop_epoch = None if self._num_epochs is None else self._first_epoch + self._num_epochs

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from oncemap.loading.order import Shuffling, order_of
+from oncemap.plan.orders import shard_of
 from oncemap.refs import Indices
 
 _KEYS_AT_ONCE = 1024
@@ -69,15 +70,15 @@ class IndexSampler:
 
     @property
     def _records(self) -> range:
-        shard = self.shard_options
-        size, longer = divmod(self.num_records, shard.shard_count)
-        longer *= not shard.drop_remainder
-        return range(*(size * index + min(index, longer) for index in (shard.shard_index, shard.shard_index + 1)))
+        return shard_of(self._num_kept, self.shard_options.shard_count, self.shard_options.shard_index)
+
+    @property
+    def _num_kept(self) -> int:
+        return self.num_records - self.num_records % self.shard_options.shard_count * self.shard_options.drop_remainder
 
     def __len__(self) -> int:
         """Of all hosts together."""
-        dropped = self.num_records % self.shard_options.shard_count * self.shard_options.drop_remainder
-        return sys.maxsize if self.num_epochs is None else (self.num_records - dropped) * self.num_epochs
+        return sys.maxsize if self.num_epochs is None else self._num_kept * self.num_epochs
 
     def __getitem__(self, index: int) -> RecordMetadata:
         records = self._records

@@ -6,7 +6,7 @@ import pyarrow as pa
 
 from oncemap.blocks import Block, BlockList
 from oncemap.refs import Ref
-from oncemap.values.features import feature_of, field_for
+from oncemap.values.features import feature_of, field_for, repeated_names
 from oncemap.views import Field
 
 # A field, and how to get its reference from a block.
@@ -15,7 +15,7 @@ _Source = tuple[pa.Field, Callable[[Block], Ref]]
 
 def _rebuilt(part: BlockList, sources: Sequence[_Source]) -> BlockList:
     names = [field.name for field, _ in sources]
-    if repeated := sorted({name for name in names if names.count(name) > 1}):
+    if repeated := repeated_names(names):
         raise ValueError(f"More than one column would be named {', '.join(map(repr, repeated))}.")
     blocks = [
         Block(block.num_rows, {name: get(block) for name, (_, get) in zip(names, sources, strict=True)}, block.origin)

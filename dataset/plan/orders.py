@@ -81,6 +81,12 @@ def first_occurrences(hashed: BlockList) -> Indices:
     return np.flatnonzero(is_first)
 
 
+def shard_of(num_rows: int, num_shards: int, index: int) -> range:
+    """Contiguous. The first shards are longer by one."""
+    size, longer = divmod(num_rows, num_shards)
+    return range(*(size * each + min(each, longer) for each in (index, index + 1)))
+
+
 def split_sizes(num_rows: int, test_size: float | None, train_size: float | None) -> tuple[int, int]:
     """Train, then test."""
     test_size = 0.25 if test_size is None and train_size is None else test_size

@@ -10,6 +10,7 @@ from oncemap.blocks import Block, BlockList
 from oncemap.combine import with_sources_of
 from oncemap.elements import ELEMENT, as_columns, as_elements
 from oncemap.plan.node import Stream
+from oncemap.values.features import repeated_names
 from oncemap.values.types import tuple_type
 from oncemap.views import Members
 
@@ -55,8 +56,7 @@ def zipped(names: Sequence[str] | None, *streams: Stream) -> Stream:
 def side_by_side(*streams: Stream) -> Stream:
     for parts in aligned(streams, same_length=True):
         fields = [field for part in parts for field in part.schema]
-        names = [field.name for field in fields]
-        if repeated := sorted({name for name in names if names.count(name) > 1}):
+        if repeated := repeated_names(field.name for field in fields):
             raise ValueError(f"The columns {repeated} are in more than one of the datasets.")
         blocks = [
             Block(each[0].num_rows, _merged([block.columns for block in each]), each[0].origin)

@@ -17,7 +17,7 @@ from oncemap.reader import Reader
 from oncemap.refs import Indices, InMemory, Ref, Seams
 from oncemap.rows import read_columns
 from oncemap.sources import streams
-from oncemap.sources.format import Format, MalformedFileError, Source
+from oncemap.sources.format import FileFormat, MalformedFileError, Source
 from oncemap.sources.groups import in_groups
 from oncemap.sources.parsing import fetch
 from oncemap.values.cast import cast
@@ -33,7 +33,7 @@ METADATA_EXTENSIONS = (".csv", ".jsonl", ".parquet")
 
 
 @dataclass(frozen=True, kw_only=True)
-class FileFolder(Format):
+class FileFolder(FileFormat):
     drop_labels: bool | None = None
     drop_metadata: bool | None = None
 

@@ -133,7 +133,7 @@ class Conversion(Protocol):
     def kind(self) -> pa.DataType: ...
 
 
-class Format:
+class FileFormat:
     """Subclasses are frozen dataclasses, whose fields are the options that users pass to `load_dataset`."""
 
     name: ClassVar[str]

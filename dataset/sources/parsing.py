@@ -16,14 +16,24 @@ from oncemap.refs import Ref, Stored
 from oncemap.skipped import SkippedRecords, check_on_error
 from oncemap.sources import chunks, streams
 from oncemap.sources.chunks import Chunk, LineError, Placed, store_chunks
-from oncemap.sources.format import Format, Found, MalformedFileError, Parsed, Portion, Reading, Scan, Source, is_intact
+from oncemap.sources.format import (
+    FileFormat,
+    Found,
+    MalformedFileError,
+    Parsed,
+    Portion,
+    Reading,
+    Scan,
+    Source,
+    is_intact,
+)
 
 _DOWNLOAD_BYTES = 16 << 20
 MAX_GROUP_BYTES = 64 << 20  # once parsed; small files can expand a lot
 
 
 @dataclass(frozen=True, kw_only=True)
-class Parser(Format):
+class Parser(FileFormat):
     on_error: str = "raise"
     compression: str | None = "infer"
 

@@ -16,7 +16,7 @@ from oncemap.cache.store import Cache
 from oncemap.settings import PathLike
 from oncemap.sources.card import matching, read_config
 from oncemap.sources.folders import METADATA_EXTENSIONS, FileFolder, is_metadata
-from oncemap.sources.format import Format, Source
+from oncemap.sources.format import FileFormat, Source
 from oncemap.sources.listing import Listing, Options, list_sources
 from oncemap.sources.saved import STATE
 from oncemap.sources.splits import infer_splits
@@ -45,19 +45,19 @@ _WITHOUT_EFFECT = frozenset({"chunksize", "block_size", "batch_size", "use_threa
 
 
 class Resolved(NamedTuple):
-    format: Format
+    format: FileFormat
     splits: Mapping[str, Listing]
     labels: Mapping[str, list[str]] = {}
 
 
-def format_class(name: str) -> type[Format]:
+def format_class(name: str) -> type[FileFormat]:
     """Imported only now, which keeps the start of a program short."""
     module, _, attribute = _FORMATS[name].rpartition(".")
-    kind: type[Format] = getattr(import_module(f"oncemap.sources.{module}"), attribute)
+    kind: type[FileFormat] = getattr(import_module(f"oncemap.sources.{module}"), attribute)
     return kind
 
 
-def format_of(sources: Sequence[Source], where: str) -> type[Format]:
+def format_of(sources: Sequence[Source], where: str) -> type[FileFormat]:
     """That of the commonest extension."""
     files = [source for source in sources if not is_metadata(source)] or sources
     counts = Counter(extension_of(source.file.url) for source in files)
@@ -97,7 +97,7 @@ class Resolver:
             splits = {split: listing.narrowed_to(listing.sources) for split, listing in listed.items()}
         return Resolved(self._format(type(format), _recorded_options(splits, type(format))), splits)
 
-    def _list(self, patterns: list[str], format: Format | None) -> Listing:
+    def _list(self, patterns: list[str], format: FileFormat | None) -> Listing:
         extensions = format.extensions if format else ()
         if extensions and isinstance(format, FileFolder):
             extensions += METADATA_EXTENSIONS
@@ -155,7 +155,7 @@ class Resolver:
             config.labels if config else {},
         )
 
-    def _format(self, kind: type[Format], defaults: Mapping[str, Any]) -> Format:
+    def _format(self, kind: type[FileFormat], defaults: Mapping[str, Any]) -> FileFormat:
         options = {
             key: value for key, value in {**defaults, **self.format_options}.items() if key not in _WITHOUT_EFFECT
         }
@@ -165,13 +165,13 @@ class Resolver:
         return kind(**options)
 
 
-def _recorded_options(splits: Mapping[str, Listing], kind: type[Format]) -> Mapping[str, Any]:
+def _recorded_options(splits: Mapping[str, Listing], kind: type[FileFormat]) -> Mapping[str, Any]:
     """By our writer, if all splits have the same and the files are read in their own format."""
     first, *others = [listing.options for listing in splits.values()] or [{}]
     return first if all(hasattr(kind, name) for name in first) and others == [first] * len(others) else {}
 
 
-def _of_format(sources: Sequence[Source], kind: type[Format]) -> list[Source]:
+def _of_format(sources: Sequence[Source], kind: type[FileFormat]) -> list[Source]:
     keeps_metadata = issubclass(kind, FileFolder)
     return [
         source

@@ -25,7 +25,7 @@ from oncemap.plan.node import Made, Node, Op, Stream
 from oncemap.refs import Object
 from oncemap.settings import Settings
 from oncemap.skipped import SetAside
-from oncemap.sources.format import Format, Found, Portion, Scan, is_intact
+from oncemap.sources.format import FileFormat, Found, Portion, Scan, is_intact
 from oncemap.sources.groups import MANY_FILES, SMALL_BYTES, in_groups
 from oncemap.sources.listing import Listing
 from oncemap.sources.settling import Settler
@@ -47,13 +47,13 @@ class _Objects:
         return chain(self.pages, (stored for scan in self.scans for stored in scan.objects()))
 
 
-def _key_of_portion(format: Format, portion: Portion) -> str:
+def _key_of_portion(format: FileFormat, portion: Portion) -> str:
     identities = [source.file.identity for source in portion.sources]
     known_begin = () if portion.begin is None else (portion.begin,)
     return key_of(format.key, *identities, portion.start, portion.stop, *known_begin)
 
 
-def _scan_once(format: Format, cache: Cache, portion: Portion) -> tuple[Scan, bool] | Later:
+def _scan_once(format: FileFormat, cache: Cache, portion: Portion) -> tuple[Scan, bool] | Later:
     # A footer is read in less time than a lease takes, and as quickly as a record in a bucket.
     is_footer = portion.stop == portion.start
     if is_footer and cache.storage.is_remote:
@@ -82,7 +82,7 @@ def _scan_once(format: Format, cache: Cache, portion: Portion) -> tuple[Scan, bo
 
 @dataclass(frozen=True)
 class ScanOp(Op):
-    format: Format
+    format: FileFormat
     listing: Listing
     settings: Settings
     num_proc: int | None

@@ -13,7 +13,7 @@ from oncemap.frames import warn
 from oncemap.origin import describe_origin, seamed
 from oncemap.reader import Reader
 from oncemap.refs import Ref, Seams
-from oncemap.sources.format import Conversion, Format, Found, Reading
+from oncemap.sources.format import Conversion, FileFormat, Found, Reading
 from oncemap.sources.listing import Listing
 from oncemap.sources.partitions import Partitions
 from oncemap.sources.storing import from_found
@@ -39,7 +39,7 @@ class Converted(Ref):
 class Settler:
     """It remembers what it has seen, so that the types of a stream only ever widen."""
 
-    def __init__(self, step: str, format: Format, listing: Listing, cache: Cache) -> None:
+    def __init__(self, step: str, format: FileFormat, listing: Listing, cache: Cache) -> None:
         self._step, self._format, self._cache = step, format, cache
         self._declared = dict(zip(listing.declared.names, listing.declared.types, strict=True))
         self._partitions = Partitions(listing.sources, listing.declared)

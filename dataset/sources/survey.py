@@ -13,7 +13,7 @@ from oncemap.cache.digest import key_of
 from oncemap.cache.pages import Page, Paged
 from oncemap.cache.store import Cache
 from oncemap.paging import PagedBlocks, packed_counts, unpacked_counts
-from oncemap.sources.format import Format, Found, Portion, Scan
+from oncemap.sources.format import FileFormat, Found, Portion, Scan
 from oncemap.sources.settling import Settler
 
 Parts = Sequence[Sequence[Portion]]  # the portions of each file, or group of files
@@ -28,7 +28,7 @@ class Survey(Struct):
     representatives: list[int]  # The parts that between them have every type, warning and skipped record.
 
     @classmethod
-    def of(cls, format: Format, parts: Parts, scans: Iterator[Scan], cache: Cache) -> "Survey":
+    def of(cls, format: FileFormat, parts: Parts, scans: Iterator[Scan], cache: Cache) -> "Survey":
         pages: list[Page] = []
         rows: list[int] = []
         blocks, representatives, seen = [], [], set[object]()
@@ -68,7 +68,7 @@ def _traits(found: Sequence[Found]) -> Iterator[object]:
 
 
 class Surveyed:
-    def __init__(self, survey: Survey, format: Format, parts: Parts, cache: Cache) -> None:
+    def __init__(self, survey: Survey, format: FileFormat, parts: Parts, cache: Cache) -> None:
         self._survey, self._format, self._parts = survey, format, parts
         self.scans = Paged[Scan](survey.pages, Scan, cache)
         self._first_scans = [0, *accumulate(map(len, parts))]

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from oncemap.adapters import Scanner
 from oncemap.cache.digest import digest_stream, key_of
-from oncemap.cache.fingerprint import Part, examine
+from oncemap.cache.fingerprint import Fingerprint, Part, examine
 from oncemap.cache.fingerprint.hidden_state import Tripwire, find_hidden_state
 from oncemap.cache.fingerprint.origins import PYTHON, library_version
 from oncemap.cache.storage import FileVersion, Storage, locate, public_url
@@ -74,7 +74,7 @@ class StudiedFunction:
         self,
         function: Any,
         keywords: Mapping[str, Any],
-        version: str | None,
+        pinned_code: Callable[[Fingerprint], str | None],
         depends_on: Any,
         settings: Settings,
         random_states: Mapping[str, str] | None = None,
@@ -84,6 +84,7 @@ class StudiedFunction:
         self.name = name_of(function)
         self._function = partial(function, **keywords) if keywords else function
         own = examine(function, self.name)
+        version = pinned_code(own)
         models: list[Model] = []
         # For reading its code. Nothing is known of an instance's attributes.
         self.callable = _with_instance(

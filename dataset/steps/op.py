@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from oncemap.cache.digest import DIGEST_LENGTH, key_of
+from oncemap.cache.fingerprint import Fingerprint
+from oncemap.cache.fingerprint.code import summarise
 from oncemap.cache.store import MissingObjectError
 from oncemap.frames import warn
 from oncemap.plan.node import Made, Node, Op, Stream
@@ -46,13 +48,18 @@ class Work:
     name: str | None = None
     fingerprint: str | None = None
 
-    @property
-    def pinned_code(self) -> str | None:
+    def pinned_code(self, found: Fingerprint) -> str | None:
         """What stands for the function. Two functions that are both at version "1" are still two."""
+        if self.function is None:
+            return "built in"
         if self.version is None:
             return self.fingerprint
-        is_fingerprint = re.fullmatch(f"[0-9a-f]{{{DIGEST_LENGTH}}}", version := str(self.version))
-        return version if is_fingerprint else key_of(self.name, version)
+        if re.fullmatch(f"[0-9a-f]{{{DIGEST_LENGTH}}}", version := str(self.version)):
+            return version
+        # A lambda has no name but its text.
+        lambdas = [each.__code__ for each in found.functions if each.__name__ == self.name == "<lambda>"]
+        texts = [(summary.digest, repr(summary.references)) for summary in map(summarise, lambdas[:1])]
+        return key_of(self.name, version, *texts)
 
 
 class StepOp(Op):
@@ -89,8 +96,10 @@ class StepOp(Op):
 
     def _study(self, random_states: Mapping[str, str] | None) -> StudiedFunction:
         work = self._work
-        function, version = (bool, "built in") if work.function is None else (work.function, work.pinned_code)
-        studied = StudiedFunction(function, work.fn_kwargs, version, work.depends_on, self._settings, random_states)
+        function = bool if work.function is None else work.function
+        studied = StudiedFunction(
+            function, work.fn_kwargs, work.pinned_code, work.depends_on, self._settings, random_states
+        )
         studied.name = studied.name if work.name is None else work.name
         return studied
 

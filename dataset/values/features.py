@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from functools import reduce
@@ -222,10 +223,14 @@ def exported_field(column: pa.Field) -> pa.Field:
     return exported.with_metadata({_FIELD_KEY: json.dumps(description)}) if description else exported
 
 
+def repeated_names(names: Iterable[str]) -> list[str]:
+    return sorted(name for name, count in Counter(names).items() if count > 1)
+
+
 def own_schema(schema: pa.Schema) -> pa.Schema:
     """A file's or a table's schema as a dataset holds it: plain types, with features on their fields."""
-    if repeated := {name for name in schema.names if schema.names.count(name) > 1}:
-        raise ValueError(f"More than one column is named {', '.join(map(repr, sorted(repeated)))}.")
+    if repeated := repeated_names(schema.names):
+        raise ValueError(f"More than one column is named {', '.join(map(repr, repeated))}.")
     stored = json.loads((schema.metadata or {}).get(_SCHEMA_KEY, "{}"))
     described = (stored.get("info") or {}).get("features") or {}
     columns = []

@@ -236,6 +236,23 @@ def test_rays_replacement_of_print_changes_no_key(monkeypatch):
     assert fingerprint(noisy) != before
 
 
+def test_lambdas_of_one_version_differ_by_their_own_text():
+    def double(row):
+        return {"m": 2 * row["n"]}
+
+    def square(row):
+        return {"m": row["n"] ** 2}
+
+    lambdas = [lambda row: double(row), lambda row: square(row), lambda row: {"m": 1}, lambda row: {"m": 2}]
+    for ds in (DS, DS.with_transform(lambda batch: batch)):
+        results = [ds.map(each, version="1").with_format(None)["m"][:] for each in lambdas]
+        assert results == [[2, 4], [1, 4], [1, 1], [2, 2]]
+    steps = [lambda total, n: (total, 1), lambda total, n: (total, 2)]
+    assert [list(Dataset.range(1).scan(0, each, version="1")) for each in steps] == [[1], [2]]
+    double = square  # noqa: F811
+    assert DS.map(lambda given: double(given), version="1")["m"] == [2, 4]
+
+
 def test_a_version_stands_for_one_function_alone():
     def double(row):
         return {"m": 2 * row["n"]}

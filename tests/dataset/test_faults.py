@@ -96,10 +96,10 @@ def test_a_repair_never_moves_the_rows_of_a_live_dataset(tmp_path, breaks):
 
 def test_skipping_with_a_cast_and_in_the_place_of_a_whole_result():
     ds = Dataset.from_dict({"n": range(3)})
-    ds.map(lambda row: {"n": "old"}, version="1")
+    ds.map(lambda row: {"n": "old"}, new_fingerprint="1")
     failing = lambda row: {"n": ["5", "oops"][row["n"]]}  # noqa: E731
-    assert ds.map(failing, version="1", on_error="skip", load_from_cache_file=False)["n"] == ["5", "oops"]
-    cast = ds.map(failing, version="1", on_error="skip", features={"n": oncemap.Value("int8")})
+    assert ds.map(failing, new_fingerprint="1", on_error="skip", load_from_cache_file=False)["n"] == ["5", "oops"]
+    cast = ds.map(failing, new_fingerprint="1", on_error="skip", features={"n": oncemap.Value("int8")})
     assert cast["n"] == [5] and [each.step for each in cast.errors] == ["map(<lambda>)", "cast(n)"]
 
 

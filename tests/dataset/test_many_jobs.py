@@ -171,10 +171,12 @@ def test_a_step_that_was_missing_in_a_bucket_is_seen_once_another_has_made_it(tm
     oncemap.configure(cache=bucket)
     ds = Dataset.from_dict({"n": [5]})
     with pytest.raises(ZeroDivisionError):
-        ds.map(lambda row: row["n"] / 0, version="1")
-    script = 'import oncemap; oncemap.Dataset.from_dict({"n": [5]}).map(lambda row: {"m": row["n"]}, version="1")'
+        ds.map(lambda row: row["n"] / 0, new_fingerprint="1")
+    script = (
+        'import oncemap; oncemap.Dataset.from_dict({"n": [5]}).map(lambda row: {"m": row["n"]}, new_fingerprint="1")'
+    )
     run_script(script, tmp_path, ONCEMAP_CACHE=bucket)
-    assert ds.map(lambda row: row["n"] / 0, version="1")["m"] == [5]
+    assert ds.map(lambda row: row["n"] / 0, new_fingerprint="1")["m"] == [5]
 
 
 def test_what_workers_cannot_see_is_a_clear_error(tmp_path):

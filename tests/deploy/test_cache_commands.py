@@ -5,12 +5,13 @@ import sys
 import time
 from html.parser import HTMLParser
 
+import psutil
 import pytest
 from click.testing import CliRunner
 
 import oncemap
 from oncemap.deploy.cli import main
-from support import run_script
+from support import in_files, run_script, small_pages
 
 MARKUP = "<script>alert(1)</script>"
 JOB = f"""
@@ -130,6 +131,20 @@ def test_the_report_shows_the_run_and_stays_text(tmp_path, job):
     for shown in (f"'{MARKUP}'", "noise<img src=x>", "recomputed, size: 10 → 20", "4 of 5 steps were reused"):
         assert shown in page.text
     assert "No run 'other.py'" in command("report", "other.py", exit_code=1)["error"]
+
+
+def test_the_report_has_samples_of_a_step_in_pages(tmp_path):
+    with small_pages():
+        in_files(tmp_path / "in", *([{"n": n}] for n in range(5))).map(lambda row: {"said": f"number {row['n']}"})
+    command("report", "-o", tmp_path / "report.html")
+    assert "number 0" in Page((tmp_path / "report.html").read_text()).text
+
+
+def test_a_run_whose_process_id_is_another_programs_by_now_holds_nothing(monkeypatch):
+    oncemap.Dataset.from_dict({"n": [1]}).map(lambda row: {"m": 2})
+    assert [step["in_use"] for step in command("cache", "ls")] == [True]
+    monkeypatch.setattr(psutil.Process, "create_time", lambda process: time.time() + 3600)
+    assert [step["in_use"] for step in command("cache", "ls")] == [False]
 
 
 def test_the_notebook_view_stays_text():

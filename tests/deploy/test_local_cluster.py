@@ -158,7 +158,9 @@ def check_jobs(shell, app, state):
     (app / "tools/greeting.py").write_text("TEXT = 'hello'")
     (app / "tell me.py").write_text(TELLING_JOB)
     (app / "wait.py").write_text("import time\nprint('waiting')\ntime.sleep(200)")
-    (app / ".env").write_text("PASSWORD=kept-at-home")
+    (app / ".config").mkdir()
+    for name in (".env", ".env.local", ".envrc", ".pypirc", ".config/token"):
+        (app / name).write_text("PASSWORD=kept-at-home")
     (app / "big.bin").write_text("")
 
     options = ["--json", "-e", "COLOUR=red=ish", "-e", "SHAPE", "--exclude", "*.bin"]

@@ -17,6 +17,7 @@ import oncemap
 from chains import LIKE_DATASETS, OURS_ONLY, chains, rows
 from loaders import flat, global_batches, numbered, ranks
 from oncemap import Dataset
+from oncemap.cluster import machine
 from support import in_files, write_parquet
 
 
@@ -239,3 +240,14 @@ def test_a_repeated_mix_uses_up_a_shuffled_dataset_before_any_row_comes_again():
     mixed = Dataset.mix([Dataset.range(20).seed(0).shuffle(), Dataset.range(100, 106)]).repeat(7)
     drawn = [n for n in mixed if n < 100]
     assert sorted(drawn[:20]) == sorted(drawn[20:40]) == list(range(20)) and drawn[:20] != drawn[20:40]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_shuffle_that_would_not_fit_the_containers_memory_names_one_that_does(tmp_path, monkeypatch):
+    (limit := tmp_path / "memory.max").write_text("400000000\n")
+    monkeypatch.setattr(machine, "_MEMORY_LIMITS", [limit])
+    ds = oncemap.concatenate_datasets([Dataset.from_dict({"text": ["x" * 1000] * 10_000})] * 64)
+    with pytest.raises(UserWarning, match=r"0\.6 GB at a time.* shuffle_blocks=19 "):
+        next(iter(ds.loader(4, shuffle=True)))
+    for options in ({"shuffle_blocks": 19}, {"rank": 0, "world_size": 2}, {"shuffle": False}):
+        assert len(next(iter(ds.loader(4, **{"shuffle": True} | options)))["text"]) == 4
