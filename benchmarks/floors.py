@@ -80,6 +80,8 @@ def text_column(kind: str, column: str, compute: Compute, file: Any) -> None:
 def parquet_copy(file: Any) -> None:
     parquet = import_module("pyarrow.parquet")
     reader = parquet.ParquetFile(file)
-    with parquet.ParquetWriter(pa.MockOutputStream(), reader.schema_arrow, compression="snappy") as writer:
+    is_local = isinstance(file, str)
+    output = pa.MockOutputStream() if is_local else _bucket().open_output_stream(f"benchmark/{os.urandom(8).hex()}")
+    with output, parquet.ParquetWriter(output, reader.schema_arrow, compression="snappy") as writer:
         for group in range(reader.num_row_groups):
             writer.write_table(reader.read_row_group(group, use_threads=False))

@@ -125,8 +125,8 @@ def oncemap_operation(operation: Callable[[Any, Place], Any], executor: str, pla
 
 
 def oncemap_write(ds: Any, place: Place) -> Callable[[], str]:
-    ds.write_parquet(place.scratch / "out", compression="snappy")
-    return lambda: digest_of(engines.read_output(f"{place.scratch}/out"), ["text"])
+    ds.write_parquet(output := f"{place.cache}-out", compression="snappy")
+    return lambda: digest_of(engines.read_output(output), ["text"])
 
 
 def oncemap_distinct(ds: Any, place: Place) -> Callable[[], str]:
@@ -158,6 +158,27 @@ WITH_A_CACHE = without(BATCH_MAP.contenders(cached_only=True), "datasets: 1") | 
 }
 IN_BUCKET = Case("bucket, cold", "twenty_files", 2, without(EVERYONE, "Daft: proc"), in_bucket=True, shares_cache=True)
 
+LAZY = Case(
+    "lazy batched map",
+    "passages",
+    2,
+    ours(oncemap_stream)
+    | BATCH_MAP.floor
+    | {"datasets: stream": datasets_stream, "Ray Data": ray_data_stream}
+    | {"Daft: threads": partial(daft_stream, False), "Daft: processes": partial(daft_stream, True)},
+)
+WRITING = Case(
+    "write Parquet",
+    "passages",
+    2,
+    ours(oncemap_operation, oncemap_write)
+    | floors.of_each_file(floors.parquet_copy)
+    | {
+        library: partial(frame_operation, library, lambda frame: frame, lambda table: digest_of(table, ["text"]))
+        for library in ("Daft", "Ray Data")
+    },
+)
+
 CASES = [
     Case("ten times the rows", "ten_times", 2, without(EVERYONE, "Daft: proc")),
     Case("100 columns", "wide", 2, EVERYONE),
@@ -173,15 +194,8 @@ CASES = [
         contenders=WITH_A_CACHE | {floors.NAME: new_file_alone},
         earlier=slice(1, None),
     ),
-    Case(
-        "lazy batched map",
-        "passages",
-        2,
-        ours(oncemap_stream)
-        | BATCH_MAP.floor
-        | {"datasets: stream": datasets_stream, "Ray Data": ray_data_stream}
-        | {"Daft: threads": partial(daft_stream, False), "Daft: processes": partial(daft_stream, True)},
-    ),
+    LAZY,
+    replace(LAZY, name="lazy batched map, bucket", contenders=without(LAZY.contenders, "Daft: proc"), in_bucket=True),
     Case(
         "loader with a random map",
         "twenty_files",
@@ -189,17 +203,8 @@ CASES = [
         ours(oncemap_augmented)
         | {"Grain: 1 process": partial(grain_augmented, 0), f"Grain: {CPUS} processes": partial(grain_augmented, CPUS)},
     ),
-    Case(
-        "write Parquet",
-        "passages",
-        2,
-        ours(oncemap_operation, oncemap_write)
-        | floors.of_each_file(floors.parquet_copy)
-        | {
-            library: partial(frame_operation, library, lambda frame: frame, lambda table: digest_of(table, ["text"]))
-            for library in ("Daft", "Ray Data")
-        },
-    ),
+    WRITING,
+    replace(WRITING, name="write Parquet, bucket", in_bucket=True, shares_cache=True),
     Case(
         "drop duplicates",
         "passages",

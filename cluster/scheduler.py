@@ -44,7 +44,7 @@ class Scheduler:
         self._weight_left = self._weight_to_come = weight
         self._draw(_QUEUED_ITEMS)
         self._executor = choose_executor(job, placement)
-        self._placement, self._in_order, self._waits_on_network = placement, in_order, job.waits_on_network
+        self._placement, self._in_order, self.waits_on_network = placement, in_order, job.waits_on_network
         self._task_seconds = _NETWORK_TASK_SECONDS if job.waits_on_network else _TASK_SECONDS
         self._began = time.monotonic()
         self._weight_streamed = 0
@@ -157,7 +157,7 @@ class Scheduler:
                 self._executor.arrange(self._queue)
             # Near the end tasks shrink, so that the workers finish together. Less so with a network, since each
             # task begins by waiting for it.
-            share = self._weight_left / (workers if self._is_stream else 2 * workers - self._waits_on_network)
+            share = self._weight_left / (workers if self._is_stream else 2 * workers - self.waits_on_network)
             items = self._take(
                 min(task_seconds / pace, share) if pace else 0, self._first_wave(workers) if pace is None else 1
             )
@@ -181,7 +181,7 @@ class Scheduler:
         """Items that wait for a network take as long together as one does alone."""
         share = -(-len(self._queue) // (workers - len(self._running)))
         # A short second wave would wait as long again.
-        return 1 if not self._waits_on_network else share if share <= 2 * NETWORK_THREADS else NETWORK_THREADS
+        return 1 if not self.waits_on_network else share if share <= 2 * NETWORK_THREADS else NETWORK_THREADS
 
     def _take(self, weight: float, at_least: int) -> list[Item]:
         items, queue = [self._queue.popleft()], self._queue

@@ -83,10 +83,10 @@ def run_all(
     return Finished([by_item[id(item)] for item in items], scheduler)
 
 
-def run_in_order(job: SimpleJob, items: Sequence[Item], placement: Placement) -> Iterator[Any]:
-    """Each result as soon as those before it are there."""
+def run_in_order(job: SimpleJob, items: Sequence[Item], placement: Placement, ahead: int = 1) -> Iterator[Any]:
+    """Each result as soon as those before it are there. At least `ahead` are asked for at a time."""
     scheduler = Scheduler(job, [], 0, placement)
-    feeder, by_item, delivered = Feeder(scheduler, iter(items)), {}, 0
+    feeder, by_item, delivered = Feeder(scheduler, iter(items), ahead), {}, 0
     feeder.top_up(0)
     with closing(_results(scheduler, lambda: None)) as results:
         for item, result in results:

@@ -56,6 +56,7 @@ def _overlapped(worker: Worker, task: Task, threads: int, deadline: float, resul
     from concurrent.futures import Future, ThreadPoolExecutor
 
     storing: deque[Future[Any]] = deque()
+    seconds_running = 0.0
 
     def collect_down_to(count: int) -> None:
         while len(storing) > count:
@@ -65,13 +66,16 @@ def _overlapped(worker: Worker, task: Task, threads: int, deadline: float, resul
 
     with (
         ThreadPoolExecutor(2 * threads, "oncemap") as pool,
-        closing(_prepared_ahead(worker, task.items, pool, threads)) as ahead,
+        closing(_prepared_ahead(worker, task.items, pool, threads, deadline)) as ahead,
     ):
         try:
             for prepared in ahead:
+                began = time.perf_counter()
                 storing.append(pool.submit(worker.run(prepared, task.turn)))
+                seconds_running += time.perf_counter() - began
                 collect_down_to(threads)
-                if time.perf_counter() > deadline:
+                # What is prepared would have to be prepared again, so it is given up only where running it is slow.
+                if seconds_running > task.seconds:
                     break
         finally:
             # Also after a failure, since the items before it are finished.
@@ -82,7 +86,9 @@ def _has_room(items_ahead: int, bytes_with_another: int) -> bool:
     return not items_ahead or bytes_with_another <= (_MAX_BYTES_OF_TWO if items_ahead == 1 else _MAX_BYTES_AHEAD)
 
 
-def _prepared_ahead(worker: Worker, items: Sequence[Item], pool: "Executor", limit: int) -> Generator[Any, None, None]:
+def _prepared_ahead(
+    worker: Worker, items: Sequence[Item], pool: "Executor", limit: int, deadline: float
+) -> Generator[Any, None, None]:
     waiting, ahead, nbytes = deque(items), deque[Any](), 0
     try:
         while waiting or ahead:
@@ -93,6 +99,8 @@ def _prepared_ahead(worker: Worker, items: Sequence[Item], pool: "Executor", lim
             prepared = ahead[0][1].result()
             nbytes -= ahead.popleft()[0].nbytes
             yield prepared
+            if time.perf_counter() > deadline:
+                waiting.clear()
     finally:
         for _, future in ahead:
             if not future.cancel() and future.exception() is None:

@@ -9,6 +9,7 @@ import json
 import random
 import re
 import sys
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from urllib.parse import parse_qsl, urlsplit
 
@@ -33,7 +34,8 @@ class Proxy:
         to_server, answering = None, None
         with suppress(asyncio.IncompleteReadError, OSError):
             while True:
-                head, body = await self._request(client, to_client)
+                head, expectations = _EXPECT.subn(b"", await client.readuntil(b"\r\n\r\n"))
+                to_client.write(b"HTTP/1.1 100 Continue\r\n\r\n" * expectations)
                 method, target = head.decode().split(" ", 2)[:2]
                 if target.startswith("/_proxy"):
                     to_client.write(_response(200, json.dumps(self._requests).encode()))
@@ -44,34 +46,41 @@ class Proxy:
                 if (status := self._failure(method)) == _DROP:
                     break
                 if status is not None:
+                    async for _ in _body(head, client):
+                        pass
                     error = f"<Error><Code>{_CODES[status]}</Code><Message>Injected</Message></Error>"
                     to_client.write(_response(status, error.encode() * (method != "HEAD")))
                     continue
                 if to_server is None or answering is None or answering.done():
                     server, to_server = await asyncio.open_connection("127.0.0.1", self._server_port, limit=1 << 20)
                     answering = asyncio.create_task(_pipe(server, to_client))
-                to_server.writelines([head, body])
-                await to_server.drain()
+                to_server.write(head)
+                async for data in _body(head, client):
+                    to_server.write(data)
+                    await to_server.drain()
         for writer in filter(None, (to_server, to_client)):
             writer.close()
-
-    async def _request(self, client: asyncio.StreamReader, to_client: asyncio.StreamWriter) -> tuple[bytes, bytes]:
-        head, expectations = _EXPECT.subn(b"", await client.readuntil(b"\r\n\r\n"))
-        to_client.write(b"HTTP/1.1 100 Continue\r\n\r\n" * expectations)
-        if not _CHUNKED.search(head):
-            return head, await client.readexactly(int(length[1]) if (length := _LENGTH.search(head)) else 0)
-        parts = [await client.readline()]
-        while size := int(parts[-1].partition(b";")[0], 16):
-            parts += [await client.readexactly(size + 2), await client.readline()]
-        while parts[-1].strip():  # trailers
-            parts.append(await client.readline())
-        return head, b"".join(parts)
 
     def _failure(self, method: str) -> int | None:
         settings = self._settings
         if method not in settings.get("methods", method) or self._lots.random() >= float(settings.get("failing", 0)):
             return None
         return int(settings["status"]) if "status" in settings else self._lots.choice([500, 503, _DROP])
+
+
+async def _body(head: bytes, client: asyncio.StreamReader) -> AsyncIterator[bytes]:
+    """As it was sent."""
+    left = int(length[1]) if (length := _LENGTH.search(head)) else 0
+    while left:
+        yield (data := await client.readexactly(min(left, 1 << 18)))
+        left -= len(data)
+    if _CHUNKED.search(head):
+        while size := int((line := await client.readuntil(b"\r\n")).partition(b";")[0], 16):
+            yield line + await client.readexactly(size + 2)
+        while line.strip():  # trailers
+            yield line
+            line = await client.readuntil(b"\r\n")
+        yield line
 
 
 async def _pipe(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from oncemap.cache.storage.requests import at_once
 
-_PART_BYTES = 8 << 20  # One connection to a bucket is slower than a machine's network.
+PART_BYTES = 8 << 20  # One connection to a bucket is slower than a machine's network.
 _MAX_HOLE_BYTES = 512 << 10  # Downloading this much takes about as long as another request.
 
 
@@ -29,7 +29,7 @@ class RangedFile(io.RawIOBase):
                 joined.append([start, stop])
         parts: list[tuple[int, int]] = []
         for start, stop in joined:
-            count = max(1, round((stop - start) / _PART_BYTES))
+            count = max(1, round((stop - start) / PART_BYTES))
             bounds = [start + (stop - start) * number // count for number in range(count + 1)]
             parts += pairwise(bounds)
         contents = at_once(lambda part: self._get(*part), parts)

@@ -64,7 +64,10 @@ class RemoteStorage:
         with NamedTemporaryFile() as draft:
             yield draft.file
             draft.flush()
-            self._publish(url, lambda filesystem, path: filesystem.put_file(draft.name, path))
+            self._publish(url, partial(self._upload, draft.name))
+
+    def _upload(self, file: str, filesystem: Any, path: str) -> None:
+        filesystem.put_file(file, path)
 
     def write_new(self, url: str, data: bytes) -> bool:
         try:

@@ -10,9 +10,11 @@ from operator import itemgetter
 from typing import Any
 
 from oncemap.cache.storage.base import FileVersion
+from oncemap.cache.storage.ranges import PART_BYTES
 from oncemap.cache.storage.remote import RemoteStorage, stamp_of
 from oncemap.cache.storage.requests import MAX_CONNECTIONS, request
 
+_MAX_SMALL_PARTS = 64
 _BEFORE_WILDCARD = re.compile(r"[^*?\[]*")
 
 
@@ -42,6 +44,11 @@ class S3Storage(RemoteStorage):
     def _get_latest(self, filesystem: Any, path: str) -> Any:
         # Otherwise s3fs asks for the size first, to split the download.
         return filesystem.cat_file(path, max_concurrency=1)
+
+    def _upload(self, file: str, filesystem: Any, path: str) -> None:
+        # By itself s3fs sends up to 100 MB through one connection. Its parts are right for a large file.
+        is_large = os.path.getsize(file) > _MAX_SMALL_PARTS * PART_BYTES
+        filesystem.put_file(file, path, **{} if is_large else {"chunksize": PART_BYTES})
 
     def _get_range(self, file: FileVersion, start: int, stop: int) -> Any:
         from fsspec.asyn import sync

@@ -19,6 +19,7 @@ from oncemap.cache.storage.requests import overlapping
 from oncemap.cache.store import Cache
 from oncemap.cluster.progress import Progress
 from oncemap.cluster.simple import Later, SimpleJob, has_threads_to_spare, run_all, run_in_order
+from oncemap.cluster.task import NETWORK_THREADS
 from oncemap.cluster.work import Placement
 from oncemap.combine import concatenate
 from oncemap.plan.node import Made, Node, Op, Stream
@@ -143,7 +144,11 @@ class ScanOp(Op):
     def stream(self, parents: Sequence[Node], in_pieces: bool) -> Stream:
         self.settings.cache.prepare()
         portions, settler = self._portions(), Settler(self._name, self.format, self.listing, self.settings.cache)
-        results = run_in_order(self._job(), portions, self._placement())
+        if any(portion.stop for portion in portions):
+            results = run_in_order(self._job(), portions, self._placement())
+        else:
+            # On the workers, footers would wait behind the steps that they feed.
+            results = run_in_order(self._job(), portions, Placement("inline"), ahead=NETWORK_THREADS)
         self._streamed.clear()
         ledger = Ledger(self.settings.cache, self.stream_key(()), self._name, ())
         scans: list[Scan] = []

@@ -6,6 +6,7 @@ They store and find the records that they would as eager steps.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 from oncemap.blocks import BlockList
@@ -105,16 +106,13 @@ class _FusedWorker:
         earlier: list[tuple[Piece, Outcome]] = []
         while True:
             leg = self._current = prepared[0]
-            outcome = self._workers[leg.stage].run(prepared[1], turn)()
-            done, is_last = outcome.done, leg.stage + 1 == len(self._jobs)
+            finish = self._workers[leg.stage].run(prepared[1], turn)
             # After a crash, each step has a task of its own, so that the right one is blamed.
-            if (
-                is_last
-                or turn.crashes
-                or done is None
-                or done.edit.rows_in < leg.source.num_rows
-                or not done.edit.rows_out
-            ):
+            if leg.stage + 1 == len(self._jobs) or turn.crashes:
+                self._current = None
+                return lambda: _Passed(earlier, leg, finish())
+            outcome = finish()
+            if (done := outcome.done) is None or done.edit.rows_in < leg.source.num_rows or not done.edit.rows_out:
                 self._current = None
                 return lambda: _Passed(earlier, leg, outcome)
             earlier.append((replace(leg.piece, columns={}), outcome._replace(done=_without_data(done))))
@@ -162,6 +160,12 @@ class FusedRun:
         self._last_input: BlockList | None = None
 
     def stream(self, inputs: Stream, in_pieces: bool) -> Stream:
+        for self._last_input in inputs:
+            if self._last_input.blocks:
+                inputs = chain([self._last_input], inputs)
+                if self._last_input.is_remote:
+                    self._jobs = [replace(job, waits_on_network=True) for job in self._jobs]
+                break
         scheduler = Scheduler(_FusedJob(self._jobs), [], 0, self._placement, in_order=self._jobs[0].step.is_sequential)
         self._stages[-1].ledger.scheduler = scheduler
         with ExitStack() as stack:

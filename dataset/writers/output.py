@@ -57,7 +57,7 @@ class Output:
         self.storage, self.root = locate(folder, settings.options_for(options.storage_options, folder))
         self.schema = exported_schema(content.schema)
         self._writer = ShardWriter(
-            self.storage, self.root, self.schema, content.caches, kind.encode, options.partition_by
+            self.storage, self.root, self.schema, content.caches, kind.encode, options.partition_by, content.is_remote
         )
         layout = (options.file_size, options.num_files, options.partition_by)
         self.request = key_of(content.identity, *kind.options, *[layout] * any(layout))

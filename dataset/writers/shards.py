@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -68,6 +69,7 @@ class ShardWriter:
     caches: tuple[Cache, ...]
     encode: Encoder
     partition_by: tuple[str, ...]
+    reads_remotely: bool
 
     def __post_init__(self) -> None:
         for name in self.partition_by:
@@ -103,7 +105,19 @@ class ShardWriter:
             return name, file.tell()
 
     def _tables(self, blocks: Sequence[Block]) -> Iterator[pa.Table]:
-        return (Reader(self.caches).table(block.columns, self.schema) for block in blocks)
+        if not self.reads_remotely or len(blocks) < 2:
+            yield from map(self._table, blocks)
+            return
+        from concurrent.futures import ThreadPoolExecutor
+
+        # The next block is downloaded while this one is encoded.
+        with ThreadPoolExecutor(1, "oncemap-shard") as pool:
+            for read, _ in pairwise(chain((pool.submit(self._table, block) for block in blocks), [None])):
+                assert read is not None
+                yield read.result()
+
+    def _table(self, block: Block) -> pa.Table:
+        return Reader(self.caches).table(block.columns, self.schema)
 
 
 def _partitions(table: pa.Table, names: Sequence[str]) -> Iterator[tuple[str, pa.Table]]:
