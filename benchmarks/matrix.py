@@ -93,6 +93,26 @@ def daft_stream(use_process: bool, place: Place) -> Run:
     return run
 
 
+def rows_in(batches: Any) -> Callable[[], str]:
+    total = sum(len(batch["text"]) for batch in batches)
+    return lambda: digest_values([total])
+
+
+def oncemap_reading(place: Place) -> Run:
+    load = engines.oncemap_loader(place, "auto")
+    return lambda: rows_in(load(streaming=True).iter(1000))
+
+
+def datasets_reading(place: Place) -> Run:
+    load = engines.datasets_loader(place, None)
+    return lambda: rows_in(load(streaming=True).iter(1000))
+
+
+def daft_reading(place: Place) -> Run:
+    daft = engines.started_daft()
+    return lambda: rows_in(batch.to_pydict() for batch in daft.read_parquet(place.files).to_arrow_iter())
+
+
 def crop(row: Any, rng: Any) -> Any:
     start = int(rng.integers(50))
     return {"words": row["text"][start : start + 100].count(" ")}
@@ -129,6 +149,10 @@ def oncemap_write(ds: Any, place: Place) -> Callable[[], str]:
     return lambda: digest_of(engines.read_output(output), ["text"])
 
 
+def oncemap_shuffle(ds: Any, place: Place) -> Callable[[], str]:
+    return oncemap_write(ds.shuffle(seed=0), place)
+
+
 def oncemap_distinct(ds: Any, place: Place) -> Callable[[], str]:
     result = ds.drop_duplicates("text")
     return lambda: digest_values([len(result)])
@@ -142,6 +166,10 @@ def frame_operation(library: str, change: Callable[[Any], Any], check: Callable[
         return lambda: check(read())
 
     return run
+
+
+def written_by(library: str, change: Callable[[Any], Any]) -> dict[str, Contender]:
+    return {library: partial(frame_operation, library, change, lambda table: digest_of(table, ["text"]))}
 
 
 def new_file_alone(place: Place) -> Run:
@@ -173,10 +201,24 @@ WRITING = Case(
     2,
     ours(oncemap_operation, oncemap_write)
     | floors.of_each_file(floors.parquet_copy)
-    | {
-        library: partial(frame_operation, library, lambda frame: frame, lambda table: digest_of(table, ["text"]))
-        for library in ("Daft", "Ray Data")
-    },
+    | written_by("Daft", lambda frame: frame)
+    | written_by("Ray Data", lambda frame: frame),
+)
+SHUFFLING = Case(
+    "shuffle and write",
+    "passages",
+    2,
+    ours(oncemap_operation, oncemap_shuffle)
+    | floors.of_each_file(floors.parquet_copy)
+    | written_by("Daft", lambda frame: frame.shuffle(seed=0))
+    | written_by("Ray Data", lambda frame: frame.random_shuffle(seed=0)),
+)
+READING = Case(
+    "read a stream",
+    "passages",
+    2,
+    {"oncemap: default": oncemap_reading, "datasets: stream": datasets_reading, "Daft": daft_reading}
+    | bare_loop("text", len),
 )
 
 CASES = [
@@ -203,6 +245,10 @@ CASES = [
         ours(oncemap_augmented)
         | {"Grain: 1 process": partial(grain_augmented, 0), f"Grain: {CPUS} processes": partial(grain_augmented, CPUS)},
     ),
+    READING,
+    replace(READING, name="read a stream, bucket", in_bucket=True),
+    SHUFFLING,
+    replace(SHUFFLING, name="shuffle and write, bucket", in_bucket=True, shares_cache=True),
     WRITING,
     replace(WRITING, name="write Parquet, bucket", in_bucket=True, shares_cache=True),
     Case(

@@ -1,5 +1,6 @@
 """Decoded copies on disk, of stretches that are costly to decode and are read in random order again and again."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 
 import pyarrow as pa
@@ -11,47 +12,65 @@ from oncemap.refs import Object, Pick, Ref, Stored, from_ipc, to_ipc
 from oncemap.values.types import pack_type
 
 
-class Mapped(Ref):
-    """The copy is an object in the cache, so one process decodes it for all."""
-
+class _Copy(Ref):
     is_direct = True
 
     def __init__(self, inner: Ref) -> None:
         self.children, self.num_rows, self.nbytes = (inner,), inner.num_rows, inner.nbytes
+
+    def key(self, kind: pa.DataType) -> str:
+        return key_of(self.identity, pack_type(kind))
+
+
+class Mapped(_Copy):
+    """The copy is an object in the cache, so one process decodes it for all; or in the tier, if that is a bucket."""
+
+    def __init__(self, inner: Ref, kind: pa.DataType = None) -> None:
+        """Only with the type that it will be read as can it tell whether it has anything to download."""
+        super().__init__(inner)
         self._stored: Object | None = None
+        self._in_tier, self._kind = InTier(inner), kind
 
     def sources_of(self, pick: Pick, reader: Reader, kind: pa.DataType) -> list[Pick]:
         return [pick._replace(ref=self.children[0])] if self.children[0].is_direct else []
 
     def view(self, reader: Reader, kind: pa.DataType) -> pa.ChunkedArray:
         cache = reader.caches[0]
-        self._stored = self._stored or cache.get_record("sources", self._key(kind), Object)
+        if cache.storage.is_remote:
+            return self._in_tier.view(reader, kind)
+        self._stored = self._stored or cache.get_record("sources", self.key(kind), Object)
         if self._stored is not None and self._stored.type == kind:
             with suppress(MissingObjectError):
                 return Stored(self._stored).view(reader, kind)
         column = self.read(reader, kind)
         self._stored = store(column, cache)
-        cache.put_record("sources", self._key(kind), self._stored)
+        cache.put_record("sources", self.key(kind), self._stored)
         return column
 
     def read(self, reader: Reader, kind: pa.DataType) -> pa.ChunkedArray:
         return self.children[0].read(reader, kind)
 
-    def _key(self, kind: pa.DataType) -> str:
-        return key_of(self.identity, pack_type(kind))
+    def remote_parts(self, reader: Reader) -> Iterable[Ref]:
+        (inner,), cache = self.children, reader.caches[0]
+        if inner.is_direct:
+            return inner.remote_parts(reader)
+        if self._kind is None or reader.has(self._in_tier) or not (parts := inner.remote_parts(reader)):
+            return ()
+        if cache.storage.is_remote:
+            return () if cache.tier.has(f"{self._in_tier.key(self._kind)}.arrow") else parts
+        return () if self._stored or cache.get_record("sources", self.key(self._kind), Object) else parts
 
 
-class InTier(Ref):
+class InTier(_Copy):
     """The copy is in this machine's bounded tier, for a reader that needs few blocks at a time."""
-
-    is_direct = True
-
-    def __init__(self, inner: Ref) -> None:
-        self.children, self.num_rows, self.nbytes = (inner,), inner.num_rows, inner.nbytes
 
     def is_mapped_as(self, kind: pa.DataType) -> bool:
         return True
 
     def read(self, reader: Reader, kind: pa.DataType) -> pa.ChunkedArray:
-        key = key_of(self.identity, pack_type(kind))
-        return from_ipc(reader.caches[0].tier.derived(key, lambda: to_ipc(self.children[0].read(reader, kind))))
+        tier = reader.caches[0].tier
+        return from_ipc(tier.derived(self.key(kind), lambda: to_ipc(self.children[0].read(reader, kind))))
+
+    def remote_parts(self, reader: Reader) -> Iterable[Ref]:
+        """The loader makes these copies ahead by itself."""
+        return ()

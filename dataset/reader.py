@@ -6,7 +6,9 @@ import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import pyarrow as pa
 
@@ -14,6 +16,9 @@ from oncemap.cache.digest import digest_bytes
 from oncemap.cache.store import Cache, MissingObjectError
 from oncemap.refs import Object, Ref, to_ipc
 from oncemap.values.types import pack_type
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 SHARED_READER_BYTES = 1 << 30
 MAX_UNCOPIED_BYTES = SHARED_READER_BYTES // 4  # A larger dataset that is read in random order gets decoded copies.
@@ -57,6 +62,14 @@ class Reader:
     def table(self, refs: Mapping[str, Ref], schema: pa.Schema) -> pa.Table:
         columns = self.columns(refs, dict(zip(schema.names, schema.types, strict=True)))
         return pa.Table.from_arrays([columns[name] for name in schema.names], schema=schema)
+
+    def downloaded(self, ref: Ref) -> Any:
+        """What a thread was fetching for it, or None."""
+        if (download := under_way(os.getpid()).get(ref.identity)) is None:
+            return None
+        with suppress(Exception):
+            return download.result()[ref.identity]
+        return None
 
     def has(self, ref: Ref) -> bool:
         return ref.identity in self._remembered
@@ -103,16 +116,22 @@ class Reader:
 
 
 @functools.cache
+def under_way(process_id: int) -> "WeakValueDictionary[str, Future[Mapping[str, Any]]]":
+    """The downloads of `downloads.py`, by the identity of each reference that they are for."""
+    return WeakValueDictionary()
+
+
+@functools.cache
 def _shared(process_id: int) -> tuple[Reader, threading.RLock]:
     return Reader((), SHARED_READER_BYTES), threading.RLock()
 
 
-class shared_reader:
-    """Lends the reader that this process keeps for blocks which are read again and again."""
+class borrowed_reader:
+    """Lends a reader for some caches: by default the one that this process keeps for blocks which are read again."""
 
-    def __init__(self, caches: Sequence[Cache], num_columns: int = 1) -> None:
+    def __init__(self, caches: Sequence[Cache], num_columns: int = 1, own: Reader | None = None) -> None:
         self._caches, self._num_columns = caches, num_columns
-        self._reader, self._lock = _shared(os.getpid())
+        self._reader, self._lock = _shared(os.getpid()) if own is None else (own, threading.RLock())
 
     def __enter__(self) -> Reader:
         self._lock.acquire()

@@ -1,7 +1,7 @@
 """References to the values of one column in one block. They are small, and read nothing until asked."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -11,6 +11,7 @@ import pyarrow as pa
 from msgspec import Struct
 
 from oncemap.cache.digest import Hasher, digest_bytes, key_of
+from oncemap.cache.store import held_in_tier
 from oncemap.values import taking
 from oncemap.values.buffers import as_array, from_numpy, to_numpy
 from oncemap.values.convert import conform_all
@@ -120,6 +121,22 @@ class Ref:
         """Whether what it reads is a file's pages, and so takes none of the process's memory."""
         return False
 
+    def remote_parts(self, reader: "Reader") -> Iterable["Ref"]:
+        """Those that viewing it would have to download."""
+        # The identity of data in memory takes a pass over it.
+        if not self.children or (not self.holds_data and reader.has(self)):
+            return ()
+        return [part for child in self.children for part in child.remote_parts(reader)]
+
+    @property
+    def download_group(self) -> object:
+        """Remote parts that agree in this are downloaded together."""
+        return self.identity
+
+    def download(self, group: Sequence["Ref"], reader: "Reader") -> Mapping[str, Any]:
+        """In any thread. Gives, by identity, what `reader.downloaded` is to give to the read of each."""
+        raise NotImplementedError
+
     @cached_property
     def holds_data(self) -> bool:
         """Whether rows, and not just their names, travel with it."""
@@ -163,8 +180,15 @@ class Stored(Ref):
         self.identity, self.holds_data = stored.digest, stored.data is not None
 
     def read(self, reader: "Reader", kind: pa.DataType) -> pa.ChunkedArray:
-        data = self.object.data or reader.get_object(self.object.digest)
+        data = self.object.data or reader.downloaded(self) or reader.get_object(self.identity)
         return conform_all(from_ipc(data).chunks, kind)
+
+    def remote_parts(self, reader: "Reader") -> Iterable[Ref]:
+        is_here = self.holds_data or reader.has(self) or not any(cache.is_remote for cache in reader.caches)
+        return () if is_here or held_in_tier([self.identity]) else (self,)
+
+    def download(self, group: Sequence[Ref], reader: "Reader") -> Mapping[str, Any]:
+        return {self.identity: reader.get_object(self.identity)}
 
     def is_mapped_as(self, kind: pa.DataType) -> bool:
         return self.object.data is None and self.object.type == kind
@@ -251,6 +275,9 @@ class Concat(Ref):
     def sources_of(self, pick: Pick, reader: "Reader", kind: pa.DataType) -> list[Pick]:
         parts = taking.by_part(self._offset_array, pick.positions, pick.slots)
         return [Pick(self.children[at], within, slots) for at, within, slots in parts]
+
+    def parts_with(self, positions: Indices) -> list[Ref]:
+        return [self.children[at - 1] for at in np.unique(np.searchsorted(self._offset_array, positions, "right"))]
 
     @cached_property
     def _offset_array(self) -> Indices:

@@ -1,17 +1,17 @@
 """Reading a dataset's rows in the calling process, by position."""
 
-import sys
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
-from oncemap.blocks import BlockList
+from oncemap.blocks import Block, BlockList
 from oncemap.copies import Mapped
+from oncemap.downloads import Needs, with_downloads
 from oncemap.picks import read_picks, trace
-from oncemap.reader import MAX_UNCOPIED_BYTES, Reader, shared_reader
+from oncemap.reader import MAX_UNCOPIED_BYTES, Reader, borrowed_reader
 from oncemap.refs import Indices, Pick, Ref
 from oncemap.values.taking import by_part
 from oncemap.values.types import holds_media
@@ -26,16 +26,20 @@ Copying = Callable[[Ref], Ref]
 
 
 class Rows:
-    def __init__(self, content: BlockList, max_bytes: int | None = None, copy: Copying | None = None) -> None:
-        """Without a limit of its own, it keeps what it decodes in the process's shared reader.
+    def __init__(self, content: BlockList, reader: Reader | None = None, copy: Copying | None = None) -> None:
+        """Without a reader of its own, it keeps what it decodes in the process's shared reader.
 
         `copy` gives what to read by position in the place of a stretch that has to be decoded.
         """
         self._copy, self._random_reads = copy and _once_each(copy), 0
         self.content = content
-        self._lent: AbstractContextManager[Reader] = shared_reader(content.caches, len(content.schema))
-        if max_bytes is not None:
-            self._lent = nullcontext(Reader(content.caches, max_bytes, 2 * len(content.schema)))
+        self._lent = borrowed_reader(content.caches, len(content.schema), reader)
+
+    def needs(self, names: Sequence[str], block: Block) -> Needs:
+        if not self.content.is_remote:
+            return Needs((), ())
+        with self._lent as reader:
+            return Needs.of((block.columns[name] for name in names), reader)
 
     def span(self, names: Sequence[str], start: int, stop: int) -> Columns:
         content, offsets = self.content, self.content.offsets
@@ -43,10 +47,11 @@ class Rows:
         blocks = content.blocks[first : last + 1] if start < stop else []
         chunks: dict[str, list[pa.Array]] = {name: [] for name in names}
         with self._lent as reader:
-            if len(blocks) > 1:
+            if len(blocks) > 1 and not content.is_remote:
                 reader.read_ahead([{name: block.columns[name] for name in names} for block in blocks], content.kinds)
             try:
-                for block, offset in zip(blocks, offsets[first : last + 1], strict=False):
+                arriving = with_downloads(blocks, partial(self.needs, names)) if content.is_remote else blocks
+                for block, offset in zip(arriving, offsets[first : last + 1], strict=False):
                     reader.wanted = [block.columns[name] for name in names]
                     bounds = max(start - offset, 0), min(stop - offset, block.num_rows)
                     for name in names:
@@ -118,4 +123,4 @@ def _once_each(copy: Copying) -> Copying:
 
 
 def read_columns(content: BlockList, names: Sequence[str]) -> Columns:
-    return Rows(content, sys.maxsize).span(names, 0, content.num_rows)
+    return Rows(content, Reader(content.caches)).span(names, 0, content.num_rows)

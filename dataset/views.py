@@ -1,6 +1,6 @@
 """References that give the values of others in another order or shape."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,8 @@ import pyarrow as pa
 from oncemap.cache.digest import digest_bytes
 from oncemap.cache.store import Cache
 from oncemap.picks import read_at
-from oncemap.reader import Reader, shared_reader
-from oncemap.refs import Indices, InMemory, Pick, Ref, Stored, digest_column
+from oncemap.reader import Reader, borrowed_reader
+from oncemap.refs import Concat, Indices, InMemory, Pick, Ref, Stored, digest_column
 from oncemap.values.buffers import as_array, from_numpy, list_array
 from oncemap.values.convert import conform_all
 from oncemap.values.types import pack_type
@@ -33,7 +33,7 @@ class Gather(Ref):
         return pack_type(self._kind), _digest_numbers(self.indices)
 
     def read(self, reader: Reader, kind: pa.DataType) -> pa.ChunkedArray:
-        with shared_reader(reader.caches) as shared:
+        with borrowed_reader(reader.caches) as shared:
             return conform_all(read_at(self.children[0], shared, self._kind, self.indices).chunks, kind)
 
     def sources_of(self, pick: Pick, reader: Reader, kind: pa.DataType) -> list[Pick]:
@@ -41,6 +41,12 @@ class Gather(Ref):
 
     def holding(self, reader: Reader, kind: pa.DataType, positions: Indices) -> tuple[pa.ChunkedArray, Indices]:
         return self.picking(self.indices[positions]).read(reader, kind), np.arange(len(positions))
+
+    def remote_parts(self, reader: Reader) -> Iterable[Ref]:
+        (source,) = self.children
+        touched = source.parts_with(self.indices) if isinstance(source, Concat) else [source]
+        with borrowed_reader(reader.caches) as shared:
+            return [part for ref in touched for part in ref.remote_parts(shared)]
 
     def _slice(self, start: int, stop: int) -> Ref:
         return self.picking(self.indices[start:stop])

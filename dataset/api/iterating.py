@@ -1,12 +1,14 @@
 """Going through a dataset's rows in order, by themselves or in batches."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from oncemap.api.core import at_least
 from oncemap.api.formatting import ChoosingFormat
 from oncemap.cache.store import MissingObjectError
+from oncemap.downloads import Needs, with_downloads
 from oncemap.elements import ELEMENT
 from oncemap.formats import Format
 from oncemap.frames import hide_own_frames
@@ -15,12 +17,25 @@ from oncemap.plan.node import require_same_rows
 from oncemap.plan.reshape import Reshape
 from oncemap.plan.sequences import strided
 from oncemap.pytorch import as_stream_class, set_shared, stream_worker
-from oncemap.reader import SHARED_READER_BYTES
+from oncemap.reader import SHARED_READER_BYTES, Reader
 from oncemap.rows import Columns, Rows
 from oncemap.settings import with_pickle_setting
 
 _ROWS_AT_ONCE = 2000  # as Python values
 _ITERATION_BYTES = 64 << 20
+
+
+class _Stretch(NamedTuple):
+    """A block of a stream's part, from row `start` of that part on."""
+
+    rows: Rows
+    block: int
+    start: int
+    names: Sequence[str]
+    format: Format
+
+    def needs(self) -> Needs:
+        return self.rows.needs(self.names, self.rows.content.blocks[self.block])
 
 
 class Iterating(ChoosingFormat):
@@ -93,20 +108,26 @@ class Iterating(ChoosingFormat):
     def _windows_from(
         self, first: int, names: Sequence[str] | None, size: int | None, is_small: bool
     ) -> Iterator[tuple[Format, Columns, Sequence[int]]]:
+        # One reader serves all parts, since a block whose end was moved to that of a batch is in two.
+        own = None if is_small else Reader((), _ITERATION_BYTES)
+        stretches = self._stretches_from(first, names, own)
+        for each in with_downloads(stretches, _Stretch.needs, is_read_whole=False):
+            rows, start, stop = each.rows, each.start, each.rows.content.offsets[each.block + 1]
+            while start < stop:
+                end = rows.window_end(each.names, start, size or 1)
+                bounds = [*range(0, end - start, size or _ROWS_AT_ONCE), end - start]
+                yield each.format, rows.span(each.names, start, end), bounds
+                start = end
+
+    def _stretches_from(self, first: int, names: Sequence[str] | None, reader: Reader | None) -> Iterator[_Stretch]:
         for part in self._node.stream(in_pieces=True):
             start, first = first, max(first - part.num_rows, 0)
             if start < part.num_rows:
                 part.require(names or (), "Cannot index")
-                chosen, rows = self._format_for(part.schema), Rows(part, None if is_small else _ITERATION_BYTES)
+                chosen, rows = self._format_for(part.schema), Rows(part, reader)
                 shown = names or ([ELEMENT] if ELEMENT in part.kinds else chosen.shown(part.schema.names))
-                while start < part.num_rows:
-                    stop = rows.window_end(shown, start, size or 1)
-                    yield (
-                        chosen,
-                        rows.span(shown, start, stop),
-                        [*range(0, stop - start, size or _ROWS_AT_ONCE), stop - start],
-                    )
-                    start = stop
+                for at in range(bisect_right(part.offsets, start) - 1, len(part.blocks)):
+                    yield _Stretch(rows, at, max(start, part.offsets[at]), shown, chosen)
 
     def _repair_under(self, rows_done: int, digest: str) -> None:
         before = self._content if self._node.is_eager else None

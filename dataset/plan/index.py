@@ -87,7 +87,7 @@ def gather(content: BlockList, indices: Indices, keeps_decoded: bool = False) ->
             return first.picking(composed[key])
         parts = [part for ref in refs for part in ref.segments()]
         if keeps_decoded and content.caches:
-            parts = [part if isinstance(part, Stored | InMemory | Counting) else Mapped(part) for part in parts]
+            parts = [part if isinstance(part, Stored | InMemory | Counting) else Mapped(part, kind) for part in parts]
         return Gather(concat(parts), kind, indices, content.caches)
 
     blocks = content.blocks

@@ -1,9 +1,8 @@
 """Which rows go into which file of an output, and writing one on a worker."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +11,7 @@ import pyarrow as pa
 from oncemap.blocks import Block, BlockList
 from oncemap.cache.storage import Storage
 from oncemap.cache.store import Cache
+from oncemap.downloads import Needs, with_downloads
 from oncemap.reader import Reader
 from oncemap.sources.partitions import folder_name
 from oncemap.values.buffers import as_array, from_numpy, to_numpy
@@ -104,20 +104,11 @@ class ShardWriter:
             self.encode(schema, tables, file)
             return name, file.tell()
 
-    def _tables(self, blocks: Sequence[Block]) -> Iterator[pa.Table]:
-        if not self.reads_remotely or len(blocks) < 2:
-            yield from map(self._table, blocks)
-            return
-        from concurrent.futures import ThreadPoolExecutor
-
-        # The next block is downloaded while this one is encoded.
-        with ThreadPoolExecutor(1, "oncemap-shard") as pool:
-            for read, _ in pairwise(chain((pool.submit(self._table, block) for block in blocks), [None])):
-                assert read is not None
-                yield read.result()
-
-    def _table(self, block: Block) -> pa.Table:
-        return Reader(self.caches).table(block.columns, self.schema)
+    def _tables(self, blocks: Iterable[Block]) -> Iterator[pa.Table]:
+        if self.reads_remotely:
+            reader = Reader(self.caches)
+            blocks = with_downloads(blocks, lambda block: Needs.of(block.columns.values(), reader))
+        return (Reader(self.caches).table(block.columns, self.schema) for block in blocks)
 
 
 def _partitions(table: pa.Table, names: Sequence[str]) -> Iterator[tuple[str, pa.Table]]:

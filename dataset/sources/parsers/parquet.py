@@ -1,7 +1,7 @@
 """Parquet, read in place: only the footer at first, and later only the columns that are needed."""
 
 from collections import OrderedDict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import accumulate
@@ -59,24 +59,30 @@ def _byte_ranges(parquet: Any, groups: range, names: Collection[str]) -> Iterato
 
 class ParquetColumn(ColumnInPlace):
     def read(self, reader: Reader, kind: pa.DataType) -> pa.ChunkedArray:
-        if self.identity not in reader.fetched:
-            self._fetch_with_neighbours(reader)
+        if (column := reader.fetched.pop(self.identity, None) or reader.downloaded(self)) is None:
+            reader.fetched |= self.download([self, *self._neighbours(reader)], reader)
+            column = reader.fetched.pop(self.identity)
         try:
-            return conform_all(reader.fetched.pop(self.identity).chunks, kind)
+            return conform_all(column.chunks, kind)
         except pa.ArrowInvalid as error:
             raise ValueError(
                 f"The column {self._name!r} of {self._source.url} cannot be read as {kind}, "
                 f"which it has to be to fit the other files: {error}"
             ) from None
 
-    def _fetch_with_neighbours(self, reader: Reader) -> None:
-        wanted = {self._name: self} | {
-            part._name: part
-            for ref in reader.wanted
-            if not reader.has(ref)
-            for part in ref.walk()
-            if isinstance(part, ParquetColumn) and part._place == self._place and not reader.has(part)
-        }
+    def _neighbours(self, reader: Reader) -> list[Ref]:
+        parts = (part for ref in reader.wanted if not reader.has(ref) for part in ref.walk())
+        return [p for p in parts if isinstance(p, ParquetColumn) and p._place == self._place and not reader.has(p)]
+
+    def remote_parts(self, reader: Reader) -> Iterable[Ref]:
+        return (self,) if self._source.storage.is_remote and not reader.has(self) else ()
+
+    @property
+    def download_group(self) -> object:
+        return self._place
+
+    def download(self, group: Sequence[Any], reader: Reader) -> dict[str, pa.ChunkedArray]:
+        wanted = {ref._name: ref for ref in group}
         with _opened(self._source) as (parquet, file):
             groups = range(*self._place[1:])
             if isinstance(file, RangedFile):
@@ -85,7 +91,7 @@ class ParquetColumn(ColumnInPlace):
             large = [name for name, ref in wanted.items() if ref.nbytes > _LARGE_BYTES and _is_text(parquet, name)]
             others = [name for name in wanted if name not in large]
             table = parquet.read_row_groups(groups, others, use_threads=len(others) > 1)
-            reader.fetched |= {
+            return {
                 ref.identity: _in_batches(parquet, groups, name, ref) if name in large else table.column(name)
                 for name, ref in wanted.items()
             }
