@@ -26,7 +26,7 @@ class Mapped(_Copy):
     """The copy is an object in the cache, so one process decodes it for all; or in the tier, if that is a bucket."""
 
     def __init__(self, inner: Ref, kind: pa.DataType = None) -> None:
-        """Only with the type that it will be read as can it tell whether it has anything to download."""
+        """Only with the type that it will be read as can it tell whether it has anything to fetch."""
         super().__init__(inner)
         self._stored: Object | None = None
         self._in_tier, self._kind = InTier(inner), kind
@@ -50,11 +50,11 @@ class Mapped(_Copy):
     def read(self, reader: Reader, kind: pa.DataType) -> pa.ChunkedArray:
         return self.children[0].read(reader, kind)
 
-    def remote_parts(self, reader: Reader) -> Iterable[Ref]:
+    def slow_parts(self, reader: Reader) -> Iterable[Ref]:
         (inner,), cache = self.children, reader.caches[0]
         if inner.is_direct:
-            return inner.remote_parts(reader)
-        if self._kind is None or reader.has(self._in_tier) or not (parts := inner.remote_parts(reader)):
+            return inner.slow_parts(reader)
+        if self._kind is None or reader.has(self._in_tier) or not (parts := inner.slow_parts(reader)):
             return ()
         if cache.storage.is_remote:
             return () if cache.tier.has(f"{self._in_tier.key(self._kind)}.arrow") else parts
@@ -71,6 +71,6 @@ class InTier(_Copy):
         tier = reader.caches[0].tier
         return from_ipc(tier.derived(self.key(kind), lambda: to_ipc(self.children[0].read(reader, kind))))
 
-    def remote_parts(self, reader: Reader) -> Iterable[Ref]:
+    def slow_parts(self, reader: Reader) -> Iterable[Ref]:
         """The loader makes these copies ahead by itself."""
         return ()

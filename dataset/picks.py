@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from oncemap.downloads import Needs, with_downloads
+from oncemap.prefetch import Needs, prefetched
 from oncemap.reader import Reader
 from oncemap.refs import Indices, Pick, Ref
 from oncemap.values.taking import gathered, in_chunks
@@ -32,7 +32,8 @@ def _merged(picks: Sequence[Pick]) -> Pick:
 
 def read_picks(picks: Sequence[Pick], reader: Reader, kind: pa.DataType) -> pa.ChunkedArray:
     wanted = []
-    for ref, positions, slots in with_downloads(picks, lambda pick: Needs.of([pick.ref], reader)):
+    arriving = prefetched(picks, lambda pick: Needs.of([pick.ref], reader)) if len(picks) > 1 else picks
+    for ref, positions, slots in arriving:
         column, within = ref.holding(reader, kind, positions)
         wanted += in_chunks(column.chunks, within, slots)
     return pa.chunked_array(gathered(wanted) if wanted else [], kind)

@@ -63,12 +63,12 @@ class Reader:
         columns = self.columns(refs, dict(zip(schema.names, schema.types, strict=True)))
         return pa.Table.from_arrays([columns[name] for name in schema.names], schema=schema)
 
-    def downloaded(self, ref: Ref) -> Any:
+    def prefetched(self, ref: Ref) -> Any:
         """What a thread was fetching for it, or None."""
-        if (download := under_way(os.getpid()).get(ref.identity)) is None:
+        if (fetch := under_way(os.getpid()).get(ref.identity)) is None:
             return None
         with suppress(Exception):
-            return download.result()[ref.identity]
+            return fetch.result()[ref.identity]
         return None
 
     def has(self, ref: Ref) -> bool:
@@ -117,7 +117,7 @@ class Reader:
 
 @functools.cache
 def under_way(process_id: int) -> "WeakValueDictionary[str, Future[Mapping[str, Any]]]":
-    """The downloads of `downloads.py`, by the identity of each reference that they are for."""
+    """What `prefetch.py` is fetching, by the identity of each reference."""
     return WeakValueDictionary()
 
 

@@ -121,20 +121,20 @@ class Ref:
         """Whether what it reads is a file's pages, and so takes none of the process's memory."""
         return False
 
-    def remote_parts(self, reader: "Reader") -> Iterable["Ref"]:
-        """Those that viewing it would have to download."""
+    def slow_parts(self, reader: "Reader") -> Iterable["Ref"]:
+        """Those that viewing it would have to download, or to decode from a file."""
         # The identity of data in memory takes a pass over it.
         if not self.children or (not self.holds_data and reader.has(self)):
             return ()
-        return [part for child in self.children for part in child.remote_parts(reader)]
+        return [part for child in self.children for part in child.slow_parts(reader)]
 
     @property
-    def download_group(self) -> object:
-        """Remote parts that agree in this are downloaded together."""
+    def fetch_group(self) -> object:
+        """Slow parts that agree in this are fetched together."""
         return self.identity
 
-    def download(self, group: Sequence["Ref"], reader: "Reader") -> Mapping[str, Any]:
-        """In any thread. Gives, by identity, what `reader.downloaded` is to give to the read of each."""
+    def fetch(self, group: Sequence["Ref"], reader: "Reader") -> Mapping[str, Any]:
+        """In any thread. Gives, by identity, what `reader.prefetched` is to give to the read of each."""
         raise NotImplementedError
 
     @cached_property
@@ -180,14 +180,14 @@ class Stored(Ref):
         self.identity, self.holds_data = stored.digest, stored.data is not None
 
     def read(self, reader: "Reader", kind: pa.DataType) -> pa.ChunkedArray:
-        data = self.object.data or reader.downloaded(self) or reader.get_object(self.identity)
+        data = self.object.data or reader.prefetched(self) or reader.get_object(self.identity)
         return conform_all(from_ipc(data).chunks, kind)
 
-    def remote_parts(self, reader: "Reader") -> Iterable[Ref]:
+    def slow_parts(self, reader: "Reader") -> Iterable[Ref]:
         is_here = self.holds_data or reader.has(self) or not any(cache.is_remote for cache in reader.caches)
         return () if is_here or held_in_tier([self.identity]) else (self,)
 
-    def download(self, group: Sequence[Ref], reader: "Reader") -> Mapping[str, Any]:
+    def fetch(self, group: Sequence[Ref], reader: "Reader") -> Mapping[str, Any]:
         return {self.identity: reader.get_object(self.identity)}
 
     def is_mapped_as(self, kind: pa.DataType) -> bool:

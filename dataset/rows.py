@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from oncemap.blocks import Block, BlockList
 from oncemap.copies import Mapped
-from oncemap.downloads import Needs, with_downloads
 from oncemap.picks import read_picks, trace
+from oncemap.prefetch import Needs, prefetched
 from oncemap.reader import MAX_UNCOPIED_BYTES, Reader, borrowed_reader
 from oncemap.refs import Indices, Pick, Ref
 from oncemap.values.taking import by_part
@@ -36,8 +36,6 @@ class Rows:
         self._lent = borrowed_reader(content.caches, len(content.schema), reader)
 
     def needs(self, names: Sequence[str], block: Block) -> Needs:
-        if not self.content.is_remote:
-            return Needs((), ())
         with self._lent as reader:
             return Needs.of((block.columns[name] for name in names), reader)
 
@@ -50,7 +48,7 @@ class Rows:
             if len(blocks) > 1 and not content.is_remote:
                 reader.read_ahead([{name: block.columns[name] for name in names} for block in blocks], content.kinds)
             try:
-                arriving = with_downloads(blocks, partial(self.needs, names)) if content.is_remote else blocks
+                arriving = prefetched(blocks, partial(self.needs, names)) if content.is_remote else blocks
                 for block, offset in zip(arriving, offsets[first : last + 1], strict=False):
                     reader.wanted = [block.columns[name] for name in names]
                     bounds = max(start - offset, 0), min(stop - offset, block.num_rows)

@@ -42,11 +42,11 @@ class Gather(Ref):
     def holding(self, reader: Reader, kind: pa.DataType, positions: Indices) -> tuple[pa.ChunkedArray, Indices]:
         return self.picking(self.indices[positions]).read(reader, kind), np.arange(len(positions))
 
-    def remote_parts(self, reader: Reader) -> Iterable[Ref]:
+    def slow_parts(self, reader: Reader) -> Iterable[Ref]:
         (source,) = self.children
         touched = source.parts_with(self.indices) if isinstance(source, Concat) else [source]
         with borrowed_reader(reader.caches) as shared:
-            return [part for ref in touched for part in ref.remote_parts(shared)]
+            return [part for ref in touched for part in ref.slow_parts(shared)]
 
     def _slice(self, start: int, stop: int) -> Ref:
         return self.picking(self.indices[start:stop])

@@ -29,6 +29,7 @@ class Made(NamedTuple):
 class Op:
     """Subclasses define `run`, `stream` or both."""
 
+    is_user_code = False
     pins_rows = False
 
     def run(self, parents: Sequence["Node"], repairing: bool) -> Made:
@@ -94,6 +95,11 @@ class Node:
     @property
     def content(self) -> BlockList:
         return self.evaluate().content
+
+    @property
+    def runs_user_code(self) -> bool:
+        """Whether streaming it may."""
+        return not self.is_eager and any(node.op.is_user_code and not node.is_eager for node in self._ancestry())
 
     def evaluate(self) -> Made:
         if self.is_endless:

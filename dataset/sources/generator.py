@@ -94,6 +94,8 @@ class GeneratorOp(Op):
     num_proc: int | None
     is_stored: bool
 
+    is_user_code = True
+
     def run(self, parents: Sequence[Node], repairing: bool) -> Made:
         began, settings = time.perf_counter(), self.settings
         results = [self._recall(function, repairing) if self.is_stored else None for function in self.functions]

@@ -63,6 +63,8 @@ class Work:
 
 
 class StepOp(Op):
+    is_user_code = True
+
     def __init__(
         self,
         work: Work,

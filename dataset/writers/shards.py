@@ -11,7 +11,7 @@ import pyarrow as pa
 from oncemap.blocks import Block, BlockList
 from oncemap.cache.storage import Storage
 from oncemap.cache.store import Cache
-from oncemap.downloads import Needs, with_downloads
+from oncemap.prefetch import Needs, prefetched
 from oncemap.reader import Reader
 from oncemap.sources.partitions import folder_name
 from oncemap.values.buffers import as_array, from_numpy, to_numpy
@@ -107,7 +107,7 @@ class ShardWriter:
     def _tables(self, blocks: Iterable[Block]) -> Iterator[pa.Table]:
         if self.reads_remotely:
             reader = Reader(self.caches)
-            blocks = with_downloads(blocks, lambda block: Needs.of(block.columns.values(), reader))
+            blocks = prefetched(blocks, lambda block: Needs.of(block.columns.values(), reader))
         return (Reader(self.caches).table(block.columns, self.schema) for block in blocks)
 
 

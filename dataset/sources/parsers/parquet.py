@@ -59,8 +59,8 @@ def _byte_ranges(parquet: Any, groups: range, names: Collection[str]) -> Iterato
 
 class ParquetColumn(ColumnInPlace):
     def read(self, reader: Reader, kind: pa.DataType) -> pa.ChunkedArray:
-        if (column := reader.fetched.pop(self.identity, None) or reader.downloaded(self)) is None:
-            reader.fetched |= self.download([self, *self._neighbours(reader)], reader)
+        if (column := reader.fetched.pop(self.identity, None) or reader.prefetched(self)) is None:
+            reader.fetched |= self.fetch([self, *self._neighbours(reader)], reader)
             column = reader.fetched.pop(self.identity)
         try:
             return conform_all(column.chunks, kind)
@@ -74,14 +74,14 @@ class ParquetColumn(ColumnInPlace):
         parts = (part for ref in reader.wanted if not reader.has(ref) for part in ref.walk())
         return [p for p in parts if isinstance(p, ParquetColumn) and p._place == self._place and not reader.has(p)]
 
-    def remote_parts(self, reader: Reader) -> Iterable[Ref]:
-        return (self,) if self._source.storage.is_remote and not reader.has(self) else ()
+    def slow_parts(self, reader: Reader) -> Iterable[Ref]:
+        return () if reader.has(self) else (self,)
 
     @property
-    def download_group(self) -> object:
+    def fetch_group(self) -> object:
         return self._place
 
-    def download(self, group: Sequence[Any], reader: Reader) -> dict[str, pa.ChunkedArray]:
+    def fetch(self, group: Sequence[Any], reader: Reader) -> dict[str, pa.ChunkedArray]:
         wanted = {ref._name: ref for ref in group}
         with _opened(self._source) as (parquet, file):
             groups = range(*self._place[1:])
