@@ -15,7 +15,7 @@ from oncemap.cluster.work import Item, Report, Task, Worker
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
-NETWORK_THREADS = 24
+NETWORK_THREADS = 16
 # Fresh memory is slow, so little is held beyond what keeps a core fed.
 _MAX_BYTES_AHEAD, _MAX_BYTES_OF_TWO = 64 << 20, 128 << 20
 

@@ -54,11 +54,13 @@ class Mapped(_Copy):
         (inner,), cache = self.children, reader.caches[0]
         if inner.is_direct:
             return inner.slow_parts(reader)
-        if self._kind is None or reader.has(self._in_tier) or not (parts := inner.slow_parts(reader)):
+        if self._kind is None or self._stored or reader.has(self._in_tier):
             return ()
         if cache.storage.is_remote:
-            return () if cache.tier.has(f"{self._in_tier.key(self._kind)}.arrow") else parts
-        return () if self._stored or cache.get_record("sources", self.key(self._kind), Object) else parts
+            is_made = self._in_tier.is_made(reader, self._kind)
+        else:
+            is_made = cache.get_record("sources", self.key(self._kind), Object) is not None
+        return () if is_made else inner.slow_parts(reader)
 
 
 class InTier(_Copy):
@@ -70,6 +72,9 @@ class InTier(_Copy):
     def read(self, reader: Reader, kind: pa.DataType) -> pa.ChunkedArray:
         tier = reader.caches[0].tier
         return from_ipc(tier.derived(self.key(kind), lambda: to_ipc(self.children[0].read(reader, kind))))
+
+    def is_made(self, reader: Reader, kind: pa.DataType) -> bool:
+        return reader.caches[0].tier.has(f"{self.key(kind)}.arrow")
 
     def slow_parts(self, reader: Reader) -> Iterable[Ref]:
         """The loader makes these copies ahead by itself."""

@@ -2,10 +2,12 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+
+import pyarrow as pa
 
 from oncemap.cache.store import Cache
 from oncemap.reader import Reader, under_way
@@ -41,7 +43,7 @@ class _Started(NamedTuple, Generic[T]):
 
 def prefetched(
     items: Iterable[T], needs_of: Callable[[T], Needs], depth_after: Callable[[int], int] = lambda _: MAX_ITEMS_AHEAD
-) -> Iterator[T]:
+) -> Generator[T, None, None]:
     """The items, each while those after it are fetched. `depth_after` so many items says how far to look ahead."""
     ahead: deque[_Started[T]] = deque()
     coming, end, delivered, nbytes, is_slow = iter(items), None, 0, 0, False
@@ -64,6 +66,22 @@ def prefetched(
             fetch.cancel()
     if not isinstance(end, StopIteration):
         raise end
+
+
+@contextmanager
+def side_by_side(refs: Iterable[Ref], reader: Reader) -> Iterator[None]:
+    """For reading several columns of one block, each of which may be a download of its own."""
+    needs = Needs.of(refs, reader)
+    is_several = len({ref.fetch_group for ref in needs.refs}) > 1
+    with closing(prefetched([needs], lambda _: needs if is_several else Needs((), ()))) as started:
+        next(started)
+        yield
+
+
+def columns_of(refs: Mapping[str, Ref], kinds: Mapping[str, pa.DataType], reader: Reader) -> dict[str, pa.ChunkedArray]:
+    """`reader.columns`, with a bucket's objects downloaded side by side."""
+    with side_by_side(refs.values() if any(cache.is_remote for cache in reader.caches) else (), reader):
+        return reader.columns(refs, kinds)
 
 
 def _start(item: T, needs: Needs) -> _Started[T]:

@@ -1,7 +1,8 @@
 """Reading a dataset's rows in the calling process, by position."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import numpy as np
@@ -10,7 +11,7 @@ import pyarrow as pa
 from oncemap.blocks import Block, BlockList
 from oncemap.copies import Mapped
 from oncemap.picks import read_picks, trace
-from oncemap.prefetch import Needs, prefetched
+from oncemap.prefetch import Needs, prefetched, side_by_side
 from oncemap.reader import MAX_UNCOPIED_BYTES, Reader, borrowed_reader
 from oncemap.refs import Indices, Pick, Ref
 from oncemap.values.taking import by_part
@@ -69,19 +70,27 @@ class Rows:
         with self._lent as reader:
             reader.wanted = [refs[name] for name in names]
             try:
-                return {name: refs[name].view_rows(reader, content.kinds[name], start, start + 1) for name in names}
+                with self._side_by_side(reader.wanted, reader):
+                    return {name: refs[name].view_rows(reader, content.kinds[name], start, start + 1) for name in names}
             finally:
                 reader.wanted, reader.fetched = [], {}
 
     def take(self, names: Sequence[str], positions: Indices) -> Columns:
         self._count_random_read()
-        content, columns = self.content, {}
+        content, kinds = self.content, self.content.kinds
         parts = list(by_part(content.offset_array, positions, np.arange(len(positions)))) if len(positions) else []
+
+        def picks_of(name: str) -> list[Pick]:
+            picks = [Pick(content.blocks[at].columns[name], within, slots) for at, within, slots in parts]
+            return self.traced(picks, reader, kinds[name])
+
         with self._lent as reader:
-            for name in names:
-                picks = [Pick(content.blocks[at].columns[name], within, slots) for at, within, slots in parts]
-                columns[name] = read_picks(self.traced(picks, reader, content.kinds[name]), reader, content.kinds[name])
-        return columns
+            traced = {name: picks_of(name) for name in names}
+            with self._side_by_side((pick.ref for picks in traced.values() for pick in picks), reader):
+                return {name: read_picks(picks, reader, kinds[name]) for name, picks in traced.items()}
+
+    def _side_by_side(self, refs: Iterable[Ref], reader: Reader) -> AbstractContextManager[None]:
+        return side_by_side(refs, reader) if self.content.is_remote else nullcontext()
 
     def traced(self, picks: Sequence[Pick], reader: Reader, kind: pa.DataType) -> list[Pick]:
         found = trace(picks, reader, kind)

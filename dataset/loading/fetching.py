@@ -7,6 +7,7 @@ from concurrent.futures import Executor, Future, wait
 import numpy as np
 
 from oncemap.copies import InTier, Mapped
+from oncemap.prefetch import side_by_side
 from oncemap.reader import Reader
 from oncemap.refs import Indices, Pick, Ref, Stored
 from oncemap.rows import Rows
@@ -39,15 +40,23 @@ class Fetcher:
         content = self.rows.content
         block, reader = content.blocks[number], Reader(content.caches)
         probes = np.arange(0, block.num_rows, block.num_rows // _PROBES + 1)
-        for name in self._names:
-            for part, _, _ in self.rows.traced(
-                [Pick(block.columns[name], probes, probes)], reader, content.kinds[name]
-            ):
+        parts = [
+            (pick.ref, kind)
+            for name, kind in ((name, content.kinds[name]) for name in self._names)
+            for pick in self.rows.traced([Pick(block.columns[name], probes, probes)], reader, kind)
+        ]
+        missing = (
+            part.children[0] if isinstance(part, InTier) and not part.is_made(reader, kind) else part
+            for part, kind in parts
+            if content.is_remote and part not in self._fetched
+        )
+        with side_by_side(missing, reader):
+            for part, kind in parts:
                 # Blocks that were cut from one, or shuffled, share their parts.
                 with self._locks.setdefault(part, threading.Lock()):
                     if part not in self._fetched:
                         self._fetched.add(part)
-                        _bring(part, reader, content.kinds[name])
+                        _bring(part, reader, kind)
 
 
 def _bring(part: Ref, reader: Reader, kind: object) -> None:
@@ -56,4 +65,4 @@ def _bring(part: Ref, reader: Reader, kind: object) -> None:
         return
     for stored in part.walk():
         if isinstance(stored, Stored) and not stored.holds_data:
-            reader.get_object(stored.object.digest)
+            reader.prefetched(stored) or reader.get_object(stored.identity)

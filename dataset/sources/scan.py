@@ -74,8 +74,9 @@ def _scan_once(format: FileFormat, cache: Cache, portion: Portion) -> tuple[Scan
     try:
         if is_leased and (scan := recall()):
             return scan, True
-        scan, is_reused = format.scan(portion, cache)
-        cache.put_record("sources", key, scan)
+        with overlapping():
+            scan, is_reused = format.scan(portion, cache)
+            cache.put_record("sources", key, scan)
     finally:
         lease.release()
     return scan, is_reused

@@ -10,6 +10,7 @@ import pyarrow as pa
 from oncemap.cache.digest import key_of
 from oncemap.cache.inputs import Entry, Variant
 from oncemap.cache.store import MissingObjectError
+from oncemap.prefetch import columns_of
 from oncemap.reader import Reader
 from oncemap.refs import Ref, Stored, digest_column, digest_stretches
 from oncemap.settings import Settings
@@ -56,7 +57,7 @@ class Records:
         is_worth_asking = self._step.reads_records and not self.expects_misses
         digests = self._cache.get_record("sources", key, list[str]) if is_worth_asking else None
         if digests is None:
-            digests = list(map(digest_column, reader.columns(refs, kinds).values()))
+            digests = list(map(digest_column, columns_of(refs, kinds, reader).values()))
             if self._step.writes_records:
                 self._cache.put_hint("sources", key, digests)
         return digests
@@ -68,7 +69,7 @@ class Records:
             return None
         if self._step.transform.batch_size and not seams.stop_batches:
             return None
-        arrays, versions = reader.columns(piece.columns, piece.kinds), decoder_versions(piece.kinds.values())
+        arrays, versions = columns_of(piece.columns, piece.kinds, reader), decoder_versions(piece.kinds.values())
         bounds = list(pairwise([0, *piece.file_ends]))
         digests = [[(name, digest) for digest in digest_stretches(array, bounds)] for name, array in arrays.items()]
         return [

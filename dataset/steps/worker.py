@@ -22,6 +22,7 @@ from oncemap.cluster.losses import MAX_CRASHES
 from oncemap.cluster.work import Turn
 from oncemap.elements import ELEMENT
 from oncemap.notebook import undecoded_values
+from oncemap.prefetch import columns_of
 from oncemap.reader import Reader
 from oncemap.settings import Settings
 from oncemap.steps.attempts import Attempted, Attempts, FailedRow
@@ -138,7 +139,7 @@ class StepWorker:
             # Its holder may have finished just now.
             found = self._salvaged(records.recall(entry) if lease else found, miss)
             if found is None and not piece.block_key:
-                reader.columns(piece.columns, piece.kinds)
+                columns_of(piece.columns, piece.kinds, reader)
                 miss = miss._replace(reader=reader, read_seconds=time.perf_counter() - began)
         except BaseException:
             miss.release()
