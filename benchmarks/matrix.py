@@ -213,6 +213,18 @@ SHUFFLING = Case(
     | written_by("Daft", lambda frame: frame.shuffle(seed=0))
     | written_by("Ray Data", lambda frame: frame.random_shuffle(seed=0)),
 )
+DISTINCT = Case(
+    "drop duplicates",
+    "passages",
+    2,
+    ours(oncemap_operation, oncemap_distinct)
+    | bare_loop("text", None)
+    | {
+        "Daft": partial(
+            frame_operation, "Daft", lambda frame: frame.distinct("text"), lambda table: digest_values([len(table)])
+        )
+    },
+)
 READING = Case(
     "read a stream",
     "passages",
@@ -251,17 +263,15 @@ CASES = [
     replace(SHUFFLING, name="shuffle and write, bucket", in_bucket=True, shares_cache=True),
     WRITING,
     replace(WRITING, name="write Parquet, bucket", in_bucket=True, shares_cache=True),
-    Case(
-        "drop duplicates",
-        "passages",
-        2,
-        ours(oncemap_operation, oncemap_distinct)
-        | bare_loop("text", None)
-        | {
-            "Daft": partial(
-                frame_operation, "Daft", lambda frame: frame.distinct("text"), lambda table: digest_values([len(table)])
-            )
-        },
+    DISTINCT,
+    *(
+        replace(
+            each,
+            name=f"{each.name}, ten times the rows",
+            input="ten_times",
+            contenders=without(each.contenders, "datasets", "Ray Data", "Daft: proc"),
+        )
+        for each in (LAZY, READING, DISTINCT)
     ),
     *map(busy, (1, 4, 30)),
 ]

@@ -6,7 +6,7 @@ Keys hold Python's minor version, so run it with each supported one. Later runs 
     uv pip install --no-deps --target "$scratch/release" "$scratch/source"
     PYTHONPATH="$scratch/release" python tests/formats/make.py
 
-With the argument `paged`, it writes <release>-paged.tar.gz, a cache whose manifests are in pages.
+With the argument `paged` or `forerunners`, it writes <release>-<argument>.tar.gz, a cache that has such records.
 
 0.1.0 is commit 379895d, 0.2.0 is e723f0e, and 0.3.0 is a9ab60f. Never remake an archive to make a test pass: users
 have those files too.
@@ -81,13 +81,13 @@ def main():
         recipes.pack(folder, RELEASE)
 
 
-def make_paged():
+def make_cache(name):
     hide_this_machine()
     with tempfile.TemporaryDirectory() as scratch:
         oncemap.configure(cache=scratch, executor="inline")
-        recipes.paged()
-        recipes.pack(Path(scratch), f"{RELEASE}-paged")
+        {"paged": recipes.paged, "forerunners": lambda: recipes.counted_files(9)}[name]()
+        recipes.pack(Path(scratch), f"{RELEASE}-{name}")
 
 
 if __name__ == "__main__":
-    make_paged() if "paged" in sys.argv else main()
+    make_cache(sys.argv[1]) if sys.argv[1:] else main()

@@ -93,17 +93,22 @@ def steps():
     }
 
 
-def paged():
-    """A load and a map whose manifests are in pages. The files have one name and version wherever they are made."""
-    from oncemap import paging
-
+def counted_files(count):
+    """The files have one name and version wherever they are made."""
     memory = fsspec.filesystem("memory")
-    for number in range(5):
+    for number in range(count):
         memory.pipe(name := f"/fixture/{number}.jsonl", b'{"text": "%s"}' % (b"word " * number))
         memory.store[name].created = datetime.datetime(2020, 1, 2, tzinfo=datetime.UTC)
+    ds = load_dataset("json", data_files=f"memory://fixture/[0-{count - 1}].jsonl", split="train")
+    return ds.map(count_words, new_fingerprint="1")
+
+
+def paged():
+    """A load and a map whose manifests are in pages."""
+    from oncemap import paging
+
     with patch.multiple(paging, MANY_BLOCKS=2, PAGE_BLOCKS=2):
-        ds = load_dataset("json", data_files="memory://fixture/*.jsonl", split="train")
-        ds = ds.map(count_words, new_fingerprint="1")
+        ds = counted_files(5)
         return ds["words"][:], [step.rows_computed for step in ds.stats()]
 
 

@@ -127,3 +127,9 @@ def test_paged_manifests_open(tmp_path):
     for shelf in ("blocks", "sources"):
         shutil.rmtree(tmp_path / "stored/v1" / shelf)
     assert recipes.paged() == ([0, 1, 2, 3, 4], [0, 0])
+
+
+def test_forerunners_spare_every_look_up(tmp_path):
+    oncemap.configure(cache=recipes.unpack("0.4.0-forerunners", tmp_path / "stored"))
+    ds = recipes.counted_files(8)
+    assert [step.executor for step in ds.stats()] == [None, None] and ds["words"] == list(range(8))
