@@ -100,7 +100,7 @@ class _GrowingExecutor:
 
     def submit(self, task: Task) -> Any:
         self._has_inline_task = self.name == "inline"
-        if self._has_inline_task and (self._helpers is not None or not self._seconds):
+        if self._has_inline_task and (not self._seconds or (self._helpers is not None and self._helpers.is_starting)):
             # A short task shows the speed soon, and lets helpers take over as soon as they are up.
             turn = task.turn._replace(share_after=min(task.turn.share_after, _GLANCE_SECONDS))
             task = task._replace(turn=turn, seconds=task.seconds if self._job.waits_on_network else _GLANCE_SECONDS)

@@ -114,6 +114,10 @@ class HelperPool:
         return bool(self._free) and self._limit > 1
 
     @property
+    def is_starting(self) -> bool:
+        return bool(self._loading)
+
+    @property
     def _size(self) -> int:
         return len(self._loading) + len(self._free) + len(self._busy)
 

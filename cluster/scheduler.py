@@ -67,6 +67,11 @@ class Scheduler:
     def _is_stream(self) -> bool:
         return self._weight_streamed > 0
 
+    @property
+    def _weight_done(self) -> int:
+        """But for a constant. What is handed back is not done, and what a stream adds undoes nothing."""
+        return self._weight_streamed - self._weight_left
+
     def _draw(self, count: int) -> None:
         self._queue += (items := list(islice(self._coming, count)))
         self._weight_to_come -= sum(item.weight for item in items)
@@ -111,14 +116,14 @@ class Scheduler:
                     metrics.count(self._placement.label, "retries", 1)
                     if self._losses.add(task, report):
                         continue
-                weight_before = self._weight_left - self._weight_streamed
+                done_before = self._weight_done
                 for item, result in zip(task.items, report.results, strict=False):
                     self._weight_left -= item.weight
                     self._losses.finish(item)
                     yield item, result
                 if report.failure is not None:
                     raise ItemFailedError(task.items[finished], report.failure)
-                self._note_time(report, weight_before - (self._weight_left - self._weight_streamed))
+                self._note_time(report, self._weight_done - done_before)
         finally:
             self._executor.close(list(self._running))
 
@@ -179,9 +184,11 @@ class Scheduler:
 
     def _first_wave(self, workers: int) -> int:
         """Items that wait for a network take as long together as one does alone."""
+        if not self.waits_on_network:
+            return 1
         share = -(-len(self._queue) // (workers - len(self._running)))
         # A short second wave would wait as long again.
-        return 1 if not self.waits_on_network else share if share <= 2 * NETWORK_THREADS else NETWORK_THREADS
+        return share if share <= 2 * NETWORK_THREADS else NETWORK_THREADS
 
     def _take(self, weight: float, at_least: int) -> list[Item]:
         items, queue = [self._queue.popleft()], self._queue

@@ -2,8 +2,8 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-MAX_ITEMS_AHEAD = 64
+MAX_DEPTH = 64  # in items
 _THREADS = 16
 _MAX_BYTES_AHEAD = 64 << 20
 _MAX_ITEM_BYTES = 256 << 20  # An item that needs more is left to fetch that bit by bit.
@@ -40,47 +40,65 @@ class _Started(NamedTuple, Generic[T]):
     fetches: list["Future[Any]"]  # Readers find them for as long as they are held here.
     nbytes: int
 
+    def cancel(self) -> None:
+        for fetch in self.fetches:
+            fetch.cancel()
+
 
 def prefetched(
-    items: Iterable[T], needs_of: Callable[[T], Needs], depth_after: Callable[[int], int] = lambda _: MAX_ITEMS_AHEAD
-) -> Generator[T, None, None]:
-    """The items, each while those after it are fetched. `depth_after` so many items says how far to look ahead."""
+    items: Iterable[T], needs_of: Callable[[T], Needs], max_depth: int = MAX_DEPTH, may_end_early: bool = False
+) -> Iterator[T]:
+    """The items, each while those after it are fetched. For a loop that may end early, the depth grows with use."""
     ahead: deque[_Started[T]] = deque()
-    coming, end, delivered, nbytes, is_slow = iter(items), None, 0, 0, False
+    coming, nbytes, is_slow = iter(items), 0, False
+    depth = 0 if may_end_early else max_depth
+    has_more, failure = True, None
     try:
-        while ahead or end is None:
-            has_room = is_slow and ahead and nbytes - ahead[0].nbytes < _MAX_BYTES_AHEAD
-            if end is None and (not ahead or (has_room and len(ahead) <= depth_after(delivered))):
+        while ahead or has_more:
+            has_room = is_slow and 0 < len(ahead) <= depth and nbytes - ahead[0].nbytes < _MAX_BYTES_AHEAD
+            if has_more and (has_room or not ahead):
                 try:
                     item = next(coming)
+                except StopIteration:
+                    has_more = False
                 except Exception as error:
-                    end = error  # The items before it come first.
-                    continue
-                ahead.append(started := _start(item, needs_of(item)))
-                nbytes, is_slow = nbytes + started.nbytes, is_slow or bool(started.fetches)
+                    # The items before it come first.
+                    has_more, failure = False, error
+                else:
+                    ahead.append(started := _start(item, _needs_or_none(needs_of, item)))
+                    nbytes, is_slow = nbytes + started.nbytes, is_slow or bool(started.fetches)
             else:
                 yield ahead[0].item
-                nbytes, delivered = nbytes - ahead.popleft().nbytes, delivered + is_slow
+                nbytes -= ahead.popleft().nbytes
+                if is_slow:
+                    depth = min(depth + 1, max_depth)
     finally:
-        for fetch in (fetch for each in ahead for fetch in each.fetches):
-            fetch.cancel()
-    if not isinstance(end, StopIteration):
-        raise end
+        for started in ahead:
+            started.cancel()
+    if failure is not None:
+        raise failure
+
+
+def _needs_or_none(needs_of: Callable[[T], Needs], item: T) -> Needs:
+    with suppress(OSError):
+        return needs_of(item)
+    return Needs((), ())
 
 
 @contextmanager
-def side_by_side(refs: Iterable[Ref], reader: Reader) -> Iterator[None]:
+def fetching(refs: Iterable[Ref], reader: Reader) -> Iterator[None]:
     """For reading several columns of one block, each of which may be a download of its own."""
     needs = Needs.of(refs, reader)
-    is_several = len({ref.fetch_group for ref in needs.refs}) > 1
-    with closing(prefetched([needs], lambda _: needs if is_several else Needs((), ()))) as started:
-        next(started)
+    started = _start(None, needs if len({ref.fetch_group for ref in needs.refs}) > 1 else Needs((), ()))
+    try:
         yield
+    finally:
+        started.cancel()
 
 
 def columns_of(refs: Mapping[str, Ref], kinds: Mapping[str, pa.DataType], reader: Reader) -> dict[str, pa.ChunkedArray]:
     """`reader.columns`, with a bucket's objects downloaded side by side."""
-    with side_by_side(refs.values() if any(cache.is_remote for cache in reader.caches) else (), reader):
+    with fetching(refs.values() if any(cache.is_remote for cache in reader.caches) else (), reader):
         return reader.columns(refs, kinds)
 
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 from oncemap.blocks import Block, BlockList
 from oncemap.copies import Mapped
 from oncemap.picks import read_picks, trace
-from oncemap.prefetch import Needs, prefetched, side_by_side
+from oncemap.prefetch import Needs, fetching, prefetched
 from oncemap.reader import MAX_UNCOPIED_BYTES, Reader, borrowed_reader
 from oncemap.refs import Indices, Pick, Ref
 from oncemap.values.taking import by_part
@@ -70,7 +70,7 @@ class Rows:
         with self._lent as reader:
             reader.wanted = [refs[name] for name in names]
             try:
-                with self._side_by_side(reader.wanted, reader):
+                with self._fetching(reader.wanted, reader):
                     return {name: refs[name].view_rows(reader, content.kinds[name], start, start + 1) for name in names}
             finally:
                 reader.wanted, reader.fetched = [], {}
@@ -86,11 +86,11 @@ class Rows:
 
         with self._lent as reader:
             traced = {name: picks_of(name) for name in names}
-            with self._side_by_side((pick.ref for picks in traced.values() for pick in picks), reader):
+            with self._fetching((pick.ref for picks in traced.values() for pick in picks), reader):
                 return {name: read_picks(picks, reader, kinds[name]) for name, picks in traced.items()}
 
-    def _side_by_side(self, refs: Iterable[Ref], reader: Reader) -> AbstractContextManager[None]:
-        return side_by_side(refs, reader) if self.content.is_remote else nullcontext()
+    def _fetching(self, refs: Iterable[Ref], reader: Reader) -> AbstractContextManager[None]:
+        return fetching(refs, reader) if self.content.is_remote else nullcontext()
 
     def traced(self, picks: Sequence[Pick], reader: Reader, kind: pa.DataType) -> list[Pick]:
         found = trace(picks, reader, kind)

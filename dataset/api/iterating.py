@@ -15,7 +15,7 @@ from oncemap.plan.batching import in_whole_batches
 from oncemap.plan.node import require_same_rows
 from oncemap.plan.reshape import Reshape
 from oncemap.plan.sequences import strided
-from oncemap.prefetch import MAX_ITEMS_AHEAD, Needs, prefetched
+from oncemap.prefetch import MAX_DEPTH, Needs, prefetched
 from oncemap.pytorch import as_stream_class, set_shared, stream_worker
 from oncemap.reader import SHARED_READER_BYTES, Reader
 from oncemap.rows import Columns, Rows
@@ -111,9 +111,9 @@ class Iterating(ChoosingFormat):
         # One reader serves all parts, since a block whose end was moved to that of a batch is in two.
         own = None if is_small else Reader((), _ITERATION_BYTES)
         stretches = self._stretches_from(first, names, own)
-        # The loop may end early, and looking at the next block of a lazy step means waiting for it.
-        most = 1 if self._node.runs_user_code else MAX_ITEMS_AHEAD
-        for each in prefetched(stretches, _Stretch.needs, partial(min, most)):
+        # To look at a lazy step's next block is to wait for it, and a filter may never give one.
+        depth = 0 if self._node.runs_user_code else MAX_DEPTH
+        for each in prefetched(stretches, _Stretch.needs, depth, may_end_early=True):
             rows, start, stop = each.rows, each.start, each.rows.content.offsets[each.block + 1]
             while start < stop:
                 end = rows.window_end(each.names, start, size or 1)

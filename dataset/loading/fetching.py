@@ -7,7 +7,7 @@ from concurrent.futures import Executor, Future, wait
 import numpy as np
 
 from oncemap.copies import InTier, Mapped
-from oncemap.prefetch import side_by_side
+from oncemap.prefetch import fetching
 from oncemap.reader import Reader
 from oncemap.refs import Indices, Pick, Ref, Stored
 from oncemap.rows import Rows
@@ -50,7 +50,7 @@ class Fetcher:
             for part, kind in parts
             if content.is_remote and part not in self._fetched
         )
-        with side_by_side(missing, reader):
+        with fetching(missing, reader):
             for part, kind in parts:
                 # Blocks that were cut from one, or shuffled, share their parts.
                 with self._locks.setdefault(part, threading.Lock()):

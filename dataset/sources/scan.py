@@ -133,11 +133,9 @@ class ScanOp(Op):
         portions = self._portions()
         stats = StepStats(self._name, 0, len(portions), len(portions), 0, 0, 0, None)
         key = self._key
-        scans: Manifest | None = None if repairing else cache.get_record("steps", key, cast(Any, Manifest))
+        scans = None if repairing else _manifest_at(cache, key)
         ledger = Ledger(cache, key, self._name, ())
-        if scans is None or (
-            isinstance(scans, Survey) and not cache.has_objects([page.digest for page in scans.pages])
-        ):
+        if scans is None:
             with ledger.running():
                 scans, stats = self._scan(portions, stats, ledger, repairing)
         return scans, stats, ledger
@@ -250,8 +248,13 @@ class ScanOp(Op):
         yield from results
 
 
-def _scans_at(cache: Cache, key: str) -> list[Scan] | Paged[Scan] | None:
+def _manifest_at(cache: Cache, key: str) -> Manifest | None:
     scans: Manifest | None = cache.get_record("steps", key, cast(Any, Manifest))
+    return None if isinstance(scans, Survey) and not cache.has_objects([page.digest for page in scans.pages]) else scans
+
+
+def _scans_at(cache: Cache, key: str) -> list[Scan] | Paged[Scan] | None:
+    scans = _manifest_at(cache, key)
     return Paged(scans.pages, Scan, cache) if isinstance(scans, Survey) else scans
 
 

@@ -6,6 +6,7 @@ Each block has a mark, made of all that its result depends on. A manifest is tru
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, cached_property
+from itertools import accumulate
 from typing import Generic, TypeVar
 
 from msgspec import Struct
@@ -58,18 +59,19 @@ class Forerunners(Generic[T]):
             for number, start in enumerate(range(0, len(each.marks), _MARK_BYTES))
         }
 
-    def result_of_next(self, mark: str) -> T | None:
+    def result_of_next(self, mark: str, is_wanted: bool = True) -> T | None:
         """To be asked once for each block, in order."""
         self._marks += (packed := bytes.fromhex(mark))
         with suppress(MissingObjectError):
-            if (place := self._places.get(packed)) and (results := self._open(place[0])):
+            if is_wanted and (place := self._places.get(packed)) and (results := self._open(place[0])):
                 return results[place[1]]
         return None
 
     def add(self, manifest: str) -> None:
         """That of the blocks that were asked about."""
         if self.are_of_use:
-            room = _MAX_OLDER_BYTES
-            older = [each for each in self.known if each.manifest != manifest and (room := room - len(each.marks)) >= 0]
+            others = [each for each in self.known if each.manifest != manifest]
+            sizes = accumulate(len(each.marks) for each in others)
+            older = [each for each, size in zip(others, sizes, strict=True) if size <= _MAX_OLDER_BYTES]
             latest = Forerunner(manifest, bytes(self._marks))
             self._cache.put_record("sources", self._key, [latest, *older][:_MAX_FORERUNNERS])

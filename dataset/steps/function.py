@@ -95,7 +95,8 @@ class StudiedFunction:
             with suppress(TypeError):
                 own.instances.append((self.name, object.__new__(model.kind)))
         self.fingerprint = own.digest if version is None else str(version)
-        self.parts = dict(own.parts) if version is None else {"version": Part(key_of(version))}
+        pinned = "version or text" if self.name == "<lambda>" else "version"
+        self.parts = dict(own.parts) if version is None else {pinned: Part(key_of(version))}
         self.found = own
         self._extras: list[Any] = []
         self._frozen: tuple[ShippedFunction, list[type]] | None = None

@@ -125,6 +125,16 @@ class _FusedWorker:
         return failure._replace(detail=(leg, failure.detail))
 
 
+def _up_to_the_first_block(inputs: Stream) -> list[BlockList]:
+    """The first part with rows, or else the last, if there is any."""
+    taken: list[BlockList] = []
+    for part in inputs:
+        taken = [part]
+        if part.blocks:
+            break
+    return taken
+
+
 def _without_data(done: Done) -> Done:
     is_in_memory = any(made.data is not None for made in done.edit.objects())
     return Done(type(done.edit)(done.edit.rows_in, done.edit.rows_out)) if is_in_memory else done
@@ -160,19 +170,16 @@ class FusedRun:
         self._last_input: BlockList | None = None
 
     def stream(self, inputs: Stream, in_pieces: bool) -> Stream:
-        for self._last_input in inputs:
-            if self._last_input.blocks:
-                inputs = chain([self._last_input], inputs)
-                if self._last_input.is_remote:
-                    self._jobs = [replace(job, waits_on_network=True) for job in self._jobs]
-                break
+        leading = _up_to_the_first_block(inputs)
+        if any(part.is_remote for part in leading):
+            self._jobs = [replace(job, waits_on_network=True) for job in self._jobs]
         scheduler = Scheduler(_FusedJob(self._jobs), [], 0, self._placement, in_order=self._jobs[0].step.is_sequential)
         self._stages[-1].ledger.scheduler = scheduler
         with ExitStack() as stack:
             for stage in self._stages:
                 stack.enter_context(stage.ledger.running())
             try:
-                yield from self._run(scheduler, inputs, in_pieces)
+                yield from self._run(scheduler, chain(leading, inputs), in_pieces)
             except GeneratorExit:
                 self._finish()
                 raise

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from types import FunctionType
 from typing import Any
 
 from oncemap.cache.digest import DIGEST_LENGTH, key_of
@@ -57,9 +58,16 @@ class Work:
         if re.fullmatch(f"[0-9a-f]{{{DIGEST_LENGTH}}}", version := str(self.version)):
             return version
         # A lambda has no name but its text.
-        lambdas = [each.__code__ for each in found.functions if each.__name__ == self.name == "<lambda>"]
-        texts = [(summary.digest, repr(summary.references)) for summary in map(summarise, lambdas[:1])]
-        return key_of(self.name, version, *texts)
+        lambdas = [each for each in found.functions if each.__name__ == self.name == "<lambda>"]
+        return key_of(self.name, version, *map(_text_of, lambdas[:1]))
+
+
+def _text_of(function: FunctionType) -> str:
+    """Its code, the names that it uses, and its plain defaults; not what those names stand for."""
+    summary = summarise(function.__code__)
+    values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    plain = [value if type(value) in (bool, int, float, str, bytes) else None for value in values]
+    return repr((summary.digest, summary.references, plain))
 
 
 class StepOp(Op):

@@ -43,6 +43,7 @@ from oncemap.steps.step import RunOptions, Step
 from oncemap.steps.worker import StepJob
 
 _MAX_SHOWN_TYPE = 40
+_MAX_INHERITED_INPUTS = 64
 
 
 def placement_of(steps: Sequence[Step], functions: Sequence[StudiedFunction], settings: Settings) -> Placement:
@@ -135,7 +136,7 @@ class _Run:
         self.results = Results(source, None if step.options.keep_in_memory else settings.cache)
         self.inputs: dict[Input, None] = {}
         self._rows_inherited = 0  # that the progress bar has yet to show
-        count = len(source.blocks) * step.writes_records
+        count = len(source.blocks) if step.writes_records else 0
         self.forerunners = Forerunners(settings.cache, step.key, count, self._open_forerunner)
 
     def compute(self, changed_inputs: Sequence[Input], stats: StepStats) -> StepStats:
@@ -149,12 +150,14 @@ class _Run:
                 elif not self._repairing:
                     settings.cache.soon(self.forerunners.load)
                 history = self._history()
+            # What no forerunner has is new, unless this very run has begun before.
             expects_misses = not history.knows_run and (bool(self.forerunners.known) or not history.knows_function)
             reason = (
                 history.reason(changed_inputs, step.function_name == "<lambda>")
                 if step.options.reuse
                 else "load_from_cache_file=False"
             )
+        # The blocks that are inherited are accepted as the scheduler draws the others.
         pieces = filterfalse(self._inherit, Piece.of_each(step, source))
         if (first := next(pieces, None)) is None:
             return stats
@@ -191,17 +194,20 @@ class _Run:
         raise error
 
     def _open_forerunner(self, key: str) -> list[list[Edit]] | Paged[list[Edit]] | None:
-        if (found := manifest_at(self._settings.cache, key).recall()) is None:
+        found = manifest_at(self._settings.cache, key).recall(partial(has_its_pages, self._settings.cache))
+        # It does not say which block read what, so the files of blocks that are gone would pile up.
+        if found is None or len(found.inputs) > _MAX_INHERITED_INPUTS:
             return None
         self.inputs |= dict.fromkeys(found.inputs)
         return edits_of(found.value, self._settings.cache)
 
     def _inherit(self, piece: Piece) -> bool:
+        """Whether a forerunner has its result, which is then accepted."""
         if not self.forerunners.are_of_use:
             return False
-        edits = self.forerunners.result_of_next(key_of(piece.key_by_identity(self._step), piece.stop, piece.seams))
+        mark = key_of(piece.key_by_identity(self._step), piece.stop, piece.seams)
         # A group's look-up also keeps its files among the spares.
-        if edits is None or piece.seams:
+        if (edits := self.forerunners.result_of_next(mark, is_wanted=not piece.seams)) is None:
             return False
         for start, edit in zip(accumulate((edit.rows_in for edit in edits), initial=0), edits, strict=False):
             self._accept(replace(piece, start=start), Done(edit), is_reused=True)

@@ -297,8 +297,9 @@ class StepWorker:
                 if done is not None and self._step.writes_records:
                     entry = self._records.entry(miss.key, start, bounds[0]) if len(bounds) > 1 else miss.entry
                     entry.remember(done.edit if done.is_settled else Partial(done.edit, progress.settled), inputs)
-                if self._step.writes_records and len(parts := sorted({start, *bounds})) > 2:
-                    miss.entry.remember(Split(parts))
+            # Last, since it leads other jobs to the pieces, which this lease does not cover.
+            if self._step.writes_records and len(parts := sorted({start, *bounds})) > 2:
+                miss.entry.remember(Split(parts))
         finally:
             miss.release()
         return Outcome(miss.key, done, list(pairwise(bounds)), inputs, False, miss.marks)

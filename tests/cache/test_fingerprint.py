@@ -247,6 +247,7 @@ def test_lambdas_of_one_version_differ_by_their_own_text():
     for ds in (DS, DS.with_transform(lambda batch: batch)):
         results = [ds.map(each, version="1").with_format(None)["m"][:] for each in lambdas]
         assert results == [[2, 4], [1, 4], [1, 1], [2, 2]]
+    assert [DS.map(lambda row, k=k: {"m": k}, version="1")["m"][0] for k in (1, 5)] == [1, 5]
     steps = [lambda total, n: (total, 1), lambda total, n: (total, 2)]
     assert [list(Dataset.range(1).scan(0, each, version="1")) for each in steps] == [[1], [2]]
     double = square  # noqa: F811

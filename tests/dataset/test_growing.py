@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import oncemap
 from oncemap import load_dataset
+from oncemap.steps import runner
 from support import is_there, small_pages, write_jsonl, write_parquet
 
 
@@ -110,3 +111,18 @@ def test_what_is_lost_meanwhile_is_made_again(tmp_path, lost, is_paged):
         run(10)
         shutil.rmtree(tmp_path / "cache/v1" / lost)
         assert run(11)["k"] == load(tmp_path, range(11))["n"]
+
+
+def test_a_sliding_window_lets_go_of_the_files_that_its_old_blocks_read(tmp_path, monkeypatch):
+    def run(first):
+        return load(tmp_path, range(first, first + 8)).map(
+            lambda row: {"m": Path(f"{side}{row['n'] // 10}").read_text()}
+        )
+
+    monkeypatch.setattr(runner, "_MAX_INHERITED_INPUTS", 8)
+    side = str(tmp_path / "side")
+    for number in range(10):
+        Path(f"{side}{number}").write_text(str(number))
+    run(0), run(1), run(2)
+    Path(f"{side}0").unlink()
+    assert run(2).stats()[-1].executor is None

@@ -15,6 +15,7 @@ import pytest
 import oncemap
 from oncemap import Dataset
 from oncemap.cache import leases
+from oncemap.cache.storage import S3Storage
 from oncemap.cache.store import Cache
 from support import in_files, run_script
 
@@ -177,6 +178,21 @@ def test_a_step_that_was_missing_in_a_bucket_is_seen_once_another_has_made_it(tm
     )
     run_script(script, tmp_path, ONCEMAP_CACHE=bucket)
     assert ds.map(lambda row: row["n"] / 0, new_fingerprint="1")["m"] == [5]
+
+
+def test_other_jobs_are_led_to_a_piece_only_once_it_is_whole(bucket, monkeypatch):
+    write, arrived = S3Storage.write, []
+
+    def with_slow_objects(storage, url, data):
+        time.sleep(0.5 * ("/objects/" in url))
+        write(storage, url, data)
+        arrived.append("split" if b"bounds" in bytes(data) else url.split("/")[4])
+
+    monkeypatch.setattr(S3Storage, "write", with_slow_objects)
+    oncemap.configure(cache=bucket)
+    with pytest.raises(ZeroDivisionError):
+        Dataset.from_dict({"n": [1, 2, 0, 3]}).map(lambda row: {"m": 1 / row["n"]})
+    assert [each for each in arrived if each in ("objects", "split")] == ["objects", "split"]
 
 
 def test_what_workers_cannot_see_is_a_clear_error(tmp_path):

@@ -126,3 +126,8 @@ def test_text_that_is_decoded_in_batches_keeps_its_results(tmp_path, calls, monk
         assert ds["text"] == texts and calls.take() == len(texts) * (name == "a")
         monkeypatch.setattr(parquet, "_LARGE_BYTES", 0)
         monkeypatch.setattr(parquet, "_BATCH_BYTES", 100)
+
+
+def test_rows_do_not_wait_for_a_lazy_filters_next_block(load, calls):
+    rows = iter(load(streaming=True).filter(lambda row: calls.note() or row["n"] < 2 * ROWS))
+    assert [row["n"] for row in islice(rows, 2 * ROWS)] == ALL[: 2 * ROWS] and calls.take() <= 4 * ROWS
