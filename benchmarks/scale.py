@@ -51,7 +51,9 @@ def many_blocks(folder: Path, count: int) -> None:
     print(
         "| Blocks | Rows | Cache | Seconds | Driver's CPU, ms a block | Driver's peak, MB |\n|--:|--:|---|--:|--:|--:|"
     )
-    for state in ("cold", "warm"):
+    for state in ("cold", "warm", "one file added"):
+        if state == "one file added":
+            os.link(folder / "0.parquet", folder / "new.parquet")
         code = f"from benchmarks.scale import *; open_and_map(Path({str(folder)!r}))"
         rows, seconds, cpu, peak = json.loads(subprocess.check_output([sys.executable, "-c", code]).splitlines()[-1])
         print(

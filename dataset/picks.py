@@ -1,6 +1,7 @@
 """Reading a column by position: each row is traced to the reference that holds it, which is then asked once."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -9,6 +10,8 @@ from oncemap.prefetch import Needs, prefetched
 from oncemap.reader import Reader
 from oncemap.refs import Indices, Pick, Ref
 from oncemap.values.taking import gathered, in_chunks
+
+_SCATTER = 0x9E3779B1  # takes neighbouring process ids far apart
 
 
 def trace(level: Sequence[Pick], reader: Reader, kind: pa.DataType) -> list[Pick]:
@@ -31,11 +34,16 @@ def _merged(picks: Sequence[Pick]) -> Pick:
 
 
 def read_picks(picks: Sequence[Pick], reader: Reader, kind: pa.DataType) -> pa.ChunkedArray:
-    wanted = []
-    arriving = prefetched(picks, lambda pick: Needs.of([pick.ref], reader)) if len(picks) > 1 else picks
-    for ref, positions, slots in arriving:
-        column, within = ref.holding(reader, kind, positions)
-        wanted += in_chunks(column.chunks, within, slots)
+    # The workers of a shuffle all need every block. Each begins at another, and so finds copies that the others made.
+    first = os.getpid() * _SCATTER % 2**32 * len(picks) >> 32
+    turns: Iterable[int] = [*range(first, len(picks)), *range(first)]
+    if len(picks) > 1:
+        turns = prefetched(turns, lambda at: Needs.of([picks[at].ref], reader))
+    found = {}
+    for at in turns:
+        column, within = picks[at].ref.holding(reader, kind, picks[at].positions)
+        found[at] = in_chunks(column.chunks, within, picks[at].slots)
+    wanted = [each for at in range(len(picks)) for each in found[at]]
     return pa.chunked_array(gathered(wanted) if wanted else [], kind)
 
 
