@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import resource
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -53,7 +54,8 @@ def many_blocks(folder: Path, count: int) -> None:
     )
     for state in ("cold", "warm", "one file added"):
         if state == "one file added":
-            os.link(folder / "0.parquet", folder / "new.parquet")
+            # Another link would change the stamp of all.
+            shutil.copy(folder / "0.parquet", folder / "new.parquet")
         code = f"from benchmarks.scale import *; open_and_map(Path({str(folder)!r}))"
         rows, seconds, cpu, peak = json.loads(subprocess.check_output([sys.executable, "-c", code]).splitlines()[-1])
         print(
