@@ -14,9 +14,7 @@ _READ_BYTES = 8 << 20
 
 
 class Hasher:
-    """An incremental digest. It can stand in for a binary file that is being written."""
-
-    closed = False
+    """An incremental digest."""
 
     def __init__(self) -> None:
         self._state = blake3()
@@ -29,11 +27,14 @@ class Hasher:
         return self._state.hexdigest(_DIGEST_BYTES)
 
 
-def digest_bytes(data: Any) -> str:
-    view = memoryview(data).cast("B")
+def digest_bytes(*parts: Any) -> str:
+    """Of buffers, as if they were joined."""
+    views = [memoryview(part).cast("B") for part in parts]
     # With a number, it makes a pool of its own. The shared one hangs in a forked process, such as a DataLoader's.
-    threads = _THREADS if len(view) >= _THREADED_FROM_BYTES else 1
-    return blake3(view, max_threads=threads).hexdigest(_DIGEST_BYTES)
+    state = blake3(max_threads=_THREADS if sum(map(len, views)) >= _THREADED_FROM_BYTES else 1)
+    for view in views:
+        state.update(view)
+    return state.hexdigest(_DIGEST_BYTES)
 
 
 def digest_stream(stream: IO[bytes]) -> str:
@@ -45,4 +46,4 @@ def digest_stream(stream: IO[bytes]) -> str:
 
 def key_of(*parts: object) -> str:
     """Names a combination of plain values: strings, bytes, numbers and nests of them."""
-    return digest_bytes(msgspec.msgpack.encode(parts))
+    return blake3(msgspec.msgpack.encode(parts)).hexdigest(_DIGEST_BYTES)

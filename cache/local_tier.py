@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -48,16 +48,15 @@ class LocalTier:
                 os.makedirs(os.path.dirname(self._folder), mode=0o700, exist_ok=True)
                 self._bytes_until_scan = self._limit_bytes // _SCANS_PER_LIMIT
                 self._shrink_to(self._limit_bytes - self._bytes_until_scan - size)
-            with LocalStorage().create(self.use(name)) as file:
-                file.writelines(parts)
+            LocalStorage().write(self.use(name), *parts)
 
-    def derived(self, key: str, make: Callable[[], pa.Buffer]) -> pa.Buffer:
+    def derived(self, key: str, make: Callable[[], Sequence[Any]]) -> pa.Buffer:
         """Data that only this machine keeps. It is made unless it is here and whole; its digest follows it."""
         name = f"{key}.arrow"
         if (found := self._checked(name)) is None:
-            data = make()
-            self.add(name, data, digest_bytes(data).encode())
-            found = self._checked(name) or data
+            parts = make()
+            self.add(name, *parts, digest_bytes(*parts).encode())
+            found = self._checked(name) or pa.py_buffer(b"".join(parts))
         return found
 
     def _checked(self, name: str) -> pa.Buffer | None:

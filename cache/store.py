@@ -128,11 +128,11 @@ class Cache:
     def has_objects(self, digests: Sequence[str]) -> bool:
         return all(at_once(self.has_object, digests) if self.is_remote else map(self.has_object, digests))
 
-    def put_object(self, data: Any) -> str:
-        digest = digest_bytes(data)
-        self.soon(partial(self._write, self._object_url(digest), data), len(data))
+    def put_object(self, *parts: Any) -> str:
+        digest = digest_bytes(*parts)
+        self.soon(partial(self._write, self._object_url(digest), *parts), sum(map(len, parts)))
         if self._tier:
-            self._tier.add(f"{digest}.arrow", data)
+            self._tier.add(f"{digest}.arrow", *parts)
         return digest
 
     def get_object(self, digest: str) -> pa.Buffer:
@@ -195,9 +195,9 @@ class Cache:
         finally:
             lease.release()
 
-    def _write(self, url: str, data: Any) -> None:
+    def _write(self, url: str, *parts: Any) -> None:
         try:
-            self.storage.write(url, data)
+            self.storage.write(url, *parts)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise

@@ -46,7 +46,11 @@ class _Started(NamedTuple, Generic[T]):
 
 
 def prefetched(
-    items: Iterable[T], needs_of: Callable[[T], Needs], max_depth: int = MAX_DEPTH, may_end_early: bool = False
+    items: Iterable[T],
+    needs_of: Callable[[T], Needs],
+    max_depth: int = MAX_DEPTH,
+    may_end_early: bool = False,
+    max_bytes: int = _MAX_BYTES_AHEAD,
 ) -> Iterator[T]:
     """The items, each while those after it are fetched. For a loop that may end early, the depth grows with use."""
     ahead: deque[_Started[T]] = deque()
@@ -55,7 +59,7 @@ def prefetched(
     has_more, failure = True, None
     try:
         while ahead or has_more:
-            has_room = is_slow and 0 < len(ahead) <= depth and nbytes - ahead[0].nbytes < _MAX_BYTES_AHEAD
+            has_room = is_slow and 0 < len(ahead) <= depth and nbytes - ahead[0].nbytes < max_bytes
             if has_more and (has_room or not ahead):
                 try:
                     item = next(coming)

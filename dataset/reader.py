@@ -81,19 +81,6 @@ class Reader:
             return found.column
         return self._remember(ref, kind, ref.read(self, kind))
 
-    def read_ahead(self, blocks: Sequence[Mapping[str, Ref]], kinds: Mapping[str, pa.DataType]) -> None:
-        """Decodes several blocks at once, in threads, as far as they fit."""
-        from concurrent.futures import ThreadPoolExecutor
-
-        missing = [{name: ref for name, ref in refs.items() if ref.is_encoded and not self.has(ref)} for refs in blocks]
-        missing = [refs for refs in missing if refs]
-        if len(missing) > 1 and sum(ref.nbytes for refs in missing for ref in refs.values()) < self._max_bytes:
-            with ThreadPoolExecutor(pa.cpu_count()) as pool:
-                decoded = list(pool.map(lambda refs: Reader(self.caches).columns(refs, kinds), missing))
-            for refs, columns in zip(missing, decoded, strict=True):
-                for name, ref in refs.items():
-                    self._remember(ref, kinds[name], columns[name])
-
     def _remember(self, ref: Ref, kind: pa.DataType, column: pa.ChunkedArray) -> pa.ChunkedArray:
         if ref.identity in self._remembered:
             self._forget(ref.identity)
@@ -126,6 +113,12 @@ def _shared(process_id: int) -> tuple[Reader, threading.RLock]:
     return Reader((), SHARED_READER_BYTES), threading.RLock()
 
 
+def seen_earlier(ref: Ref, kind: pa.DataType) -> pa.ChunkedArray | None:
+    """What the program has looked at need not be decoded again for a step that runs in its process."""
+    found = _shared(os.getpid())[0]._remembered.get(ref.identity)
+    return found.column if found is not None and found.column.type == kind else None
+
+
 class borrowed_reader:
     """Lends a reader for some caches: by default the one that this process keeps for blocks which are read again."""
 
@@ -144,8 +137,8 @@ class borrowed_reader:
 
 def store(array: pa.Array | pa.ChunkedArray, cache: Cache | None) -> Object:
     """Without a cache the object carries its data."""
-    data: Any = to_ipc(array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array]))
-    details = (len(array), data.size, pack_type(array.type))
+    parts = to_ipc(array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array]))
+    details = (len(array), sum(map(len, parts)), pack_type(array.type))
     if cache is None:
-        return Object(digest_bytes(data), *details, data.to_pybytes())
-    return Object(cache.put_object(data), *details)
+        return Object(digest_bytes(*parts), *details, b"".join(parts))
+    return Object(cache.put_object(*parts), *details)

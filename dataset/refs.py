@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from msgspec import Struct
 
-from oncemap.cache.digest import Hasher, digest_bytes, key_of
+from oncemap.cache.digest import digest_bytes, key_of
 from oncemap.cache.store import held_in_tier
 from oncemap.values import taking
 from oncemap.values.buffers import as_array, from_numpy, to_numpy
@@ -26,19 +26,23 @@ _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _MAX_JOINED_BYTES = 256 << 20
 
 
-def write_ipc(column: pa.ChunkedArray, sink: Any) -> None:
-    """The bytes of a cache object. Up to a size, equal values give equal bytes however they were chunked."""
+class _Parts(list[Any]):
+    """A file that keeps the buffers that it is given."""
+
+    closed, write = False, list.append
+
+
+def to_ipc(column: pa.ChunkedArray) -> list[Any]:
+    """The bytes of a cache object, in parts that share the column's memory.
+
+    Up to a size, equal values give equal bytes however they were chunked.
+    """
     if column.num_chunks > 1 and column.nbytes <= _MAX_JOINED_BYTES:
         column = pa.chunked_array([pa.concat_arrays(column.chunks)])
-    table = pa.Table.from_arrays([column], [""])
-    with pa.ipc.new_stream(sink, table.schema) as writer:
+    table, parts = pa.Table.from_arrays([column], [""]), _Parts()
+    with pa.ipc.new_stream(pa.PythonFile(parts, "w"), table.schema) as writer:
         writer.write_table(table)
-
-
-def to_ipc(column: pa.ChunkedArray) -> pa.Buffer:
-    sink = pa.BufferOutputStream()
-    write_ipc(column, sink)
-    return sink.getvalue()
+    return parts
 
 
 def from_ipc(data: Any) -> pa.ChunkedArray:
@@ -47,9 +51,7 @@ def from_ipc(data: Any) -> pa.ChunkedArray:
 
 def digest_column(column: pa.ChunkedArray) -> str:
     """The digest that the column would have as a cache object."""
-    hasher = Hasher()
-    write_ipc(column, pa.PythonFile(hasher, "w"))
-    return hasher.hex()
+    return digest_bytes(*to_ipc(column))
 
 
 def digest_stretches(column: pa.ChunkedArray, bounds: Sequence[tuple[int, int]]) -> list[str]:
@@ -59,7 +61,7 @@ def digest_stretches(column: pa.ChunkedArray, bounds: Sequence[tuple[int, int]])
     for start, stop in bounds:
         # The copy leaves the neighbours' values out of the padding.
         batch = pa.RecordBatch.from_arrays([pa.concat_arrays([array[start:stop]])], schema=schema)
-        digests.append(digest_bytes(b"".join((head, batch.serialize(), _END_OF_STREAM))))
+        digests.append(digest_bytes(head, batch.serialize(), _END_OF_STREAM))
     return digests
 
 
@@ -87,7 +89,6 @@ class Ref:
     num_rows: int
     nbytes: int  # roughly, once read
     children: Sequence["Ref"] = ()
-    is_encoded = False  # Whether reading it is decoding, and not just mapping.
     is_direct = False  # Whether some rows can be taken without decoding or copying the others.
     seams: Seams | None = None  # of an origin
 
@@ -216,7 +217,7 @@ class InMemory(Ref):
 
     def __getstate__(self) -> dict[str, Any]:
         # A pickled slice would carry the whole table's buffers.
-        return {**vars(self), "_column": to_ipc(self._column)}
+        return {**vars(self), "_column": b"".join(to_ipc(self._column))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _column=from_ipc(state["_column"]))

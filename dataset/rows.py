@@ -1,7 +1,7 @@
 """Reading a dataset's rows in the calling process, by position."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
@@ -12,7 +12,7 @@ from oncemap.blocks import Block, BlockList
 from oncemap.copies import Mapped
 from oncemap.picks import read_picks, trace
 from oncemap.prefetch import Needs, fetching, prefetched
-from oncemap.reader import MAX_UNCOPIED_BYTES, Reader, borrowed_reader
+from oncemap.reader import MAX_UNCOPIED_BYTES, SHARED_READER_BYTES, Reader, borrowed_reader
 from oncemap.refs import Indices, Pick, Ref
 from oncemap.values.taking import by_part
 from oncemap.values.types import holds_media
@@ -42,36 +42,37 @@ class Rows:
 
     def span(self, names: Sequence[str], start: int, stop: int) -> Columns:
         content, offsets = self.content, self.content.offsets
-        first, last = (bisect_right(offsets, row) - 1 for row in (start, stop - 1))
+        first, last = bisect_right(offsets, start) - 1, bisect_right(offsets, stop - 1) - 1
+        if first == last and start < stop:
+            return self._within(content.blocks[first].columns, names, start - offsets[first], stop - offsets[first])
         blocks = content.blocks[first : last + 1] if start < stop else []
-        chunks: dict[str, list[pa.Array]] = {name: [] for name in names}
-        with self._lent as reader:
-            if len(blocks) > 1 and not content.is_remote:
-                reader.read_ahead([{name: block.columns[name] for name in names} for block in blocks], content.kinds)
-            try:
-                arriving = prefetched(blocks, partial(self.needs, names)) if content.is_remote else blocks
-                for block, offset in zip(arriving, offsets[first : last + 1], strict=False):
-                    reader.wanted = [block.columns[name] for name in names]
-                    bounds = max(start - offset, 0), min(stop - offset, block.num_rows)
-                    for name in names:
-                        chunks[name] += block.columns[name].view_rows(reader, content.kinds[name], *bounds).chunks
-            finally:
-                reader.wanted, reader.fetched = [], {}
-        return {name: pa.chunked_array(chunks[name], content.kinds[name]) for name in names}
+        # All of it is about to be held anyway.
+        arriving = prefetched(blocks, partial(self.needs, names), max_bytes=SHARED_READER_BYTES)
+        parts = [
+            self._within(block.columns, names, max(start - offset, 0), min(stop - offset, block.num_rows))
+            for block, offset in zip(arriving, offsets[first : last + 1], strict=False)
+        ]
+        return {
+            name: pa.chunked_array([chunk for part in parts for chunk in part[name].chunks], content.kinds[name])
+            for name in names
+        }
 
     def row(self, names: Sequence[str], position: int) -> Columns:
-        """`span` for one row, without its search in each column."""
         content = self.content
         at = bisect_right(content.offsets, position) - 1
         refs, start = content.blocks[at].columns, position - content.offsets[at]
         self._count_random_read()
         if self._copy:
             refs = {name: self._direct(refs[name]) for name in names}
+        return self._within(refs, names, start, start + 1)
+
+    def _within(self, refs: Mapping[str, Ref], names: Sequence[str], start: int, stop: int) -> Columns:
+        """Of one block."""
         with self._lent as reader:
-            reader.wanted = [refs[name] for name in names]
+            reader.wanted, kinds = [refs[name] for name in names], self.content.kinds
             try:
                 with self._fetching(reader.wanted, reader):
-                    return {name: refs[name].view_rows(reader, content.kinds[name], start, start + 1) for name in names}
+                    return {name: refs[name].view_rows(reader, kinds[name], start, stop) for name in names}
             finally:
                 reader.wanted, reader.fetched = [], {}
 

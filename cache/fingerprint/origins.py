@@ -16,6 +16,7 @@ PYTHON = f"python {sys.version_info.major}.{sys.version_info.minor}"
 _WRAPPERS = re.compile(r"oncemap\.(steps\.|api\.(mapping|elements|ordering)|dataset_dict|transforms|adapters|nests)")
 _WRAPPERS_VERSION = "0.1.0"
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_NAME_IN_PATH = re.compile(r"[/\\]([^/\\.]+)")
 _LIBRARY_FOLDER = re.compile(r"[/\\](site|dist)-packages[/\\]")
 
 
@@ -73,7 +74,7 @@ def _version_at(location: str, top: str) -> str | None:
     # Remembered, because a process keeps the code that it loaded even if the files are replaced.
     if location.startswith(_STANDARD_LIBRARY) and not _LIBRARY_FOLDER.search(location):
         return PYTHON
-    starts = [match.start() for match in re.finditer(rf"[/\\]{re.escape(top)}(?=[/\\.]|$)", location)]
+    starts = [match.start() for match in _NAME_IN_PATH.finditer(location) if match[1] == top]
     for start in reversed(starts):
         if version := _distribution_version(location[:start], top, location[start + 1 :]):
             return version

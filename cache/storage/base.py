@@ -65,8 +65,8 @@ class Storage(Protocol):
     def read(self, url: str) -> bytes | None:
         """The whole file, or None if there is none. A refusal is an error, never None."""
 
-    def write(self, url: str, data: Any) -> None:
-        """Publishes a buffer: readers see the old file or the new one, never a part."""
+    def write(self, url: str, *parts: Any) -> None:
+        """Publishes buffers as one file: readers see the old file or the new one, never a part."""
 
     def create(self, url: str) -> AbstractContextManager[IO[bytes]]:
         """Like `write`, bit by bit. The file is published when the block ends without an error."""

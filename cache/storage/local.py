@@ -16,6 +16,7 @@ _UNSEEN = (
     " If it is still there, a worker cannot see it: on a cluster, sources must be in a bucket or on a shared mount."
 )
 _MAX_ATTEMPTS = 4
+_FOLDER_BITS = stat.S_IRWXG | stat.S_ISGID
 _FINE_TICK_NS = 20_000_000
 _COARSE_TICK_NS = 2_000_000_000
 
@@ -55,10 +56,12 @@ class LocalStorage:
         """What is made below `root` gets the rights that the root gives its group, whatever the umask."""
         self._root, self._is_private = root, is_private
         self._group: tuple[int, int] | None = None  # its id and its bits of the root's mode
+        self._folders_need_rights = True  # until one turns out to have them by itself
 
-    def _share(self, path: str | int, bits: int) -> None:
+    def _share(self, path: str | int, bits: int) -> bool:
+        """Whether it lacked any."""
         if self._root is None:
-            return
+            return False
         if self._group is None:
             status = os.stat(self._root)
             self._group = status.st_gid, status.st_mode & (stat.S_IRWXG | stat.S_ISGID)
@@ -68,6 +71,8 @@ class LocalStorage:
             if wanted and ((status := os.stat(path)).st_gid != group or status.st_mode & wanted != wanted):
                 os.chown(path, -1, group)
                 os.chmod(path, stat.S_IMODE(status.st_mode) | wanted)
+                return True
+        return False
 
     def _make_folder(self, folder: str) -> None:
         if os.path.isdir(folder):
@@ -75,9 +80,14 @@ class LocalStorage:
         if self._root is None or not folder.startswith(f"{self._root}/"):
             return os.makedirs(folder, 0o700 if self._is_private else 0o777, exist_ok=True)
         self._make_folder(os.path.dirname(folder))
+        if not self._folders_need_rights:
+            with suppress(FileExistsError):
+                os.mkdir(folder)
+                self._folders_need_rights = self._share(folder, _FOLDER_BITS)
+            return None
         # Another user must never find it before it has its rights.
         os.mkdir(draft := _draft_of(folder))
-        self._share(draft, stat.S_IRWXG | stat.S_ISGID)
+        self._folders_need_rights = self._share(draft, _FOLDER_BITS)
         try:
             if not os.path.isdir(folder):
                 os.rename(draft, folder)
@@ -109,9 +119,9 @@ class LocalStorage:
         except (FileNotFoundError, NotADirectoryError):
             return None
 
-    def write(self, url: str, data: Any) -> None:
+    def write(self, url: str, *parts: Any) -> None:
         with self.create(url) as file:
-            file.write(data)
+            file.writelines(parts)
 
     @contextmanager
     def create(self, url: str) -> Iterator[IO[bytes]]:

@@ -53,8 +53,8 @@ class RemoteStorage:
     def _get_latest(self, filesystem: Any, path: str) -> Any:
         return filesystem.cat_file(path)
 
-    def write(self, url: str, data: Any) -> None:
-        self._publish(url, lambda filesystem, path: filesystem.pipe_file(path, bytes(data)))
+    def write(self, url: str, *parts: Any) -> None:
+        self._publish(url, lambda filesystem, path: filesystem.pipe_file(path, b"".join(parts)))
 
     @contextmanager
     def create(self, url: str) -> Iterator[IO[bytes]]:

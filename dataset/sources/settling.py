@@ -1,6 +1,6 @@
 """From the blocks that were found in files to a dataset's: their types, their partitions' columns, and warnings."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import accumulate
 
@@ -23,8 +23,6 @@ from oncemap.views import Repeated
 
 
 class Converted(Ref):
-    is_encoded = True
-
     def __init__(self, stored: Ref, kind: pa.DataType, conversion: Conversion) -> None:
         self.children, self._kind, self._conversion = (stored,), kind, conversion
         self.num_rows, self.nbytes = stored.num_rows, stored.nbytes
@@ -33,7 +31,16 @@ class Converted(Ref):
         return repr(self._conversion)
 
     def read(self, reader: Reader, kind: pa.DataType) -> pa.ChunkedArray:
-        return conform_all(list(map(self._conversion, self.children[0].read(reader, self._kind).chunks)), kind)
+        return conform_all(reader.prefetched(self) or self._chunks(reader), kind)
+
+    def slow_parts(self, reader: Reader) -> Iterable[Ref]:
+        return () if reader.has(self) else self.children[0].slow_parts(reader) or (self,)
+
+    def fetch(self, group: Sequence[Ref], reader: Reader) -> dict[str, list[pa.Array]]:
+        return {self.identity: self._chunks(reader)}
+
+    def _chunks(self, reader: Reader) -> list[pa.Array]:
+        return list(map(self._conversion, self.children[0].read(reader, self._kind).chunks))
 
 
 class Settler:

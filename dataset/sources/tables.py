@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from oncemap.blocks import Block
 from oncemap.origin import Positions
+from oncemap.reader import Reader
 from oncemap.refs import Ref
 from oncemap.sources.chunks import Chunk, LineError
 from oncemap.sources.format import Found, MalformedFileError, RowGroups, Scan, Source
@@ -78,14 +79,15 @@ def joined(parts: Iterable[RowGroups]) -> Iterator[RowGroups]:
 
 
 class ColumnInPlace(Ref):
-    is_encoded = True
-
     def __init__(self, source: Source, file_identity: str, groups: RowGroups, name: str, nbytes: int) -> None:
         self._source, self._place, self._name = source, (file_identity, groups.first, groups.stop), name
         self.num_rows, self.nbytes = groups.num_rows, nbytes
 
     def _details(self) -> object:
         return self._place, self._name
+
+    def slow_parts(self, reader: Reader) -> Iterable[Ref]:
+        return () if reader.has(self) else (self,)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 import io
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +12,7 @@ import pyarrow as pa
 from oncemap.cache.storage import LocalStorage
 from oncemap.cache.store import Cache
 from oncemap.reader import Reader
+from oncemap.refs import Ref
 from oncemap.sources import streams
 from oncemap.sources.format import Portion, RowGroups, Scan, Source
 from oncemap.sources.tables import ColumnInPlace, TableFormat, UnreadableError, joined, readable_as, schema_of
@@ -26,6 +27,12 @@ class ArrowColumn(ColumnInPlace):
     """In the batches between two byte offsets."""
 
     def read(self, reader: Reader, kind: pa.DataType) -> pa.ChunkedArray:
+        return conform_all(reader.prefetched(self) or self._chunks(), kind)
+
+    def fetch(self, group: Sequence[Ref], reader: Reader) -> dict[str, list[pa.Array]]:
+        return {self.identity: self._chunks()}
+
+    def _chunks(self) -> list[pa.Array]:
         source, (_, start, stop) = self._source, self._place
         with source.storage.open(source.file), readable_as("Arrow", source), pa.memory_map(source.file.url) as file:
             schema = pa.ipc.open_stream(file).schema
@@ -33,7 +40,7 @@ class ArrowColumn(ColumnInPlace):
             messages = pa.ipc.MessageReader.open_stream(file.read_buffer(stop - start))
             chunks = [pa.ipc.read_record_batch(message, schema).column(self._name) for message in messages]
             # A copy, since the user may write to this file later.
-            return conform_all([pa.concat_arrays([chunk]) for chunk in chunks], kind)
+            return [pa.concat_arrays([chunk]) for chunk in chunks]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,7 @@
 """Parquet, read in place: only the footer at first, and later only the columns that are needed."""
 
 from collections import OrderedDict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import accumulate
@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from oncemap.cache.storage.ranges import RangedFile
 from oncemap.cache.store import Cache
-from oncemap.reader import Reader
+from oncemap.reader import Reader, seen_earlier
 from oncemap.refs import Ref
 from oncemap.sources.chunks import Chunk, Placed
 from oncemap.sources.format import Portion, RowGroups, Scan, Source
@@ -59,6 +59,10 @@ def _byte_ranges(parquet: Any, groups: range, names: Collection[str]) -> Iterato
 
 class ParquetColumn(ColumnInPlace):
     def read(self, reader: Reader, kind: pa.DataType) -> pa.ChunkedArray:
+        if not self._source.storage.is_remote and (column := seen_earlier(self, kind)) is not None:
+            # Opening it finds out whether it has changed since.
+            with self._source.storage.open(self._source.file):
+                return column
         if (column := reader.fetched.pop(self.identity, None) or reader.prefetched(self)) is None:
             reader.fetched |= self.fetch([self, *self._neighbours(reader)], reader)
             column = reader.fetched.pop(self.identity)
@@ -73,9 +77,6 @@ class ParquetColumn(ColumnInPlace):
     def _neighbours(self, reader: Reader) -> list[Ref]:
         parts = (part for ref in reader.wanted if not reader.has(ref) for part in ref.walk())
         return [p for p in parts if isinstance(p, ParquetColumn) and p._place == self._place and not reader.has(p)]
-
-    def slow_parts(self, reader: Reader) -> Iterable[Ref]:
-        return () if reader.has(self) else (self,)
 
     @property
     def fetch_group(self) -> object:
