@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from benchmarks.data import Inputs
 from benchmarks.results import Measured, Result, save
 
 ROWS_READ = 2000
+MAX_ROUNDS, ROUNDS_SECONDS = 15, 4.0
 SIZES = {"small": ("small", 1000), "large": ("two_million", 50_000)}  # the input of rows, and the number of elements
 Run = Callable[[], tuple[float, Any]]
 
@@ -145,7 +147,7 @@ def element_methods(size: str, count: int, options: argparse.Namespace) -> None:
 
 
 def compare(method: str, size: str, peer: str, ours: Run, theirs: Run, folder: Path) -> None:
-    (own_seconds, found), (peer_seconds, expected) = best_of(ours), best_of(theirs)
+    (own_seconds, found), (peer_seconds, expected) = best_of(ours, theirs)
     if found != expected:
         raise SystemExit(f"The results of {method} differ.")
     report(method, size, peer, own_seconds, peer_seconds, folder)
@@ -159,23 +161,24 @@ def sample(result: Any) -> Any:
 def timed(library: Any, load: Callable[[], Any], method: Any, folder: Path) -> tuple[float, Any]:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         oncemap.configure(cache=scratch)
-        ds = load()
+        ds, out = load(), Path(scratch)
         ds.with_format("arrow")[:]
         gc.collect()
         began = time.perf_counter()
-        result = method(library, ds, Path(scratch))
+        result = method(library, ds, out)
         seconds, found = time.perf_counter() - began, sample(result)
     if library is datasets:
         ds.cleanup_cache_files()
     return seconds, found
 
 
-def best_of(run: Run) -> tuple[float, Any]:
-    """Up to five runs, for as long as they take under two seconds together."""
-    runs = [run()]
-    while len(runs) < 5 and sum(seconds for seconds, _ in runs) < 2:
-        runs.append(run())
-    return min(runs, key=lambda each: each[0])
+def best_of(*runs: Run) -> list[tuple[float, Any]]:
+    """They take turns, and at least twice, since whichever first touches fresh memory pays for that."""
+    rounds: list[list[tuple[float, Any]]] = []
+    began = time.perf_counter()
+    while len(rounds) < 2 or (len(rounds) < MAX_ROUNDS and time.perf_counter() - began < ROUNDS_SECONDS):
+        rounds.append([run() for run in runs])
+    return [min(results, key=itemgetter(0)) for results in zip(*rounds, strict=True)]
 
 
 def report(method: str, size: str, peer: str, ours: float, theirs: float, folder: Path) -> None:

@@ -139,6 +139,6 @@ class BlockList:
         return next((cache for cache in self.caches[:-1] if cache.has_object(digest)), self.caches[-1])
 
     def require(self, names: Iterable[str], argument: str) -> None:
-        if unknown := [name for name in names if name not in self.schema.names]:
+        if unknown := [name for name in names if name not in self.kinds]:
             listed = ", ".join(map(repr, unknown))
             raise ValueError(f"{argument}: there is no column {listed}. The columns are {self.schema.names}.")

@@ -34,7 +34,7 @@ class Rows:
         """
         self._copy, self._random_reads = copy and _once_each(copy), 0
         self.content = content
-        self._lent = borrowed_reader(content.caches, len(content.schema), reader)
+        self._lent = borrowed_reader(content.caches, len(content.kinds), reader)
 
     def needs(self, names: Sequence[str], block: Block) -> Needs:
         with self._lent as reader:

@@ -15,7 +15,7 @@ from oncemap.plan.batching import in_whole_batches
 from oncemap.plan.node import require_same_rows
 from oncemap.plan.reshape import Reshape
 from oncemap.plan.sequences import strided
-from oncemap.prefetch import MAX_DEPTH, Needs, prefetched
+from oncemap.prefetch import Needs, prefetched
 from oncemap.pytorch import as_stream_class, set_shared, stream_worker
 from oncemap.reader import SHARED_READER_BYTES, Reader
 from oncemap.rows import Columns, Rows
@@ -71,10 +71,14 @@ class Iterating(ChoosingFormat):
     def iter(self, batch_size: int, drop_last_batch: bool = False) -> Iterator[Any]:
         """Batches, in the dataset's format."""
         at_least(1, batch_size=batch_size)
-        if self._node.is_eager and len(self._content.blocks) == 1 and not drop_last_batch:
+        if self._is_one_block and not drop_last_batch:
             return self._in_windows(None, batch_size, Format.batches)
         whole = self._then(Reshape(partial(in_whole_batches, batch_size, drop_last_batch)), is_lazy=True)
         return whole._in_windows(None, batch_size, Format.batches)
+
+    @property
+    def _is_one_block(self) -> bool:
+        return self._node.is_eager and len(self._content.blocks) == 1
 
     def _in_windows(
         self,
@@ -112,8 +116,8 @@ class Iterating(ChoosingFormat):
         own = None if is_small else Reader((), _ITERATION_BYTES)
         stretches = self._stretches_from(first, names, own)
         # To look at a lazy step's next block is to wait for it, and a filter may never give one.
-        depth = 0 if self._node.runs_user_code else MAX_DEPTH
-        for each in prefetched(stretches, _Stretch.needs, depth, may_end_early=True):
+        looks_ahead = not (self._is_one_block or self._node.runs_user_code)
+        for each in prefetched(stretches, _Stretch.needs, may_end_early=True) if looks_ahead else stretches:
             rows, start, stop = each.rows, each.start, each.rows.content.offsets[each.block + 1]
             while start < stop:
                 end = rows.window_end(each.names, start, size or 1)

@@ -208,13 +208,19 @@ def _terminated(text: bytes) -> bytes:
     return text if not text or text.endswith(b"\n") else text + b"\n"
 
 
+def matches(text: bytes, character: str) -> Iterator[tuple[int, Any]]:
+    """Which bytes are that one, for stretches that fit the processor's cache; each with where it starts."""
+    data, step = np.frombuffer(text, np.uint8), chunks.RUN_BYTES
+    return ((start, data[start : start + step] == ord(character)) for start in range(0, len(data), step))
+
+
 def count_lines(text: bytes) -> int:
     """The line ends, of any system."""
     # NumPy is three times as fast, once it has got going.
     count = (
         text.count(b"\n")
         if len(text) < streams.BUFFER_BYTES
-        else int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n")))
+        else sum(int(np.count_nonzero(flags)) for _, flags in matches(text, "\n"))
     )
     return count + (text.count(b"\r") - text.count(b"\r\n") if b"\r" in text else 0)
 

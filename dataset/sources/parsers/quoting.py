@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oncemap.refs import Indices
+from oncemap.sources.lines import matches
 from oncemap.sources.parsers.dialect import Dialect
 
 
 def positions(text: bytes, character: str | None) -> Indices:
     if character is None or character.encode() not in text:
         return np.empty(0, np.int64)
-    return np.flatnonzero(np.frombuffer(text, np.uint8) == ord(character))
+    return np.concatenate([np.flatnonzero(flags) + start for start, flags in matches(text, character)])
 
 
 class _Quotes(NamedTuple):
