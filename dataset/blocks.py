@@ -107,6 +107,9 @@ class BlockList:
             ]
         )
 
+    def origin_of(self, row: int) -> Ref:
+        return self.slice(row, row + 1).blocks[0].origin
+
     def whole(self, name: str) -> Ref:
         """A column across all blocks."""
         return concat([part for block in self.blocks for part in block.columns[name].segments()])

@@ -1,11 +1,12 @@
 """Where each row came from, for error messages. It is a hidden column, so it follows rows as the others do."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import pyarrow as pa
 
 from oncemap.reader import Reader
-from oncemap.refs import Indices, Ref, Seams
+from oncemap.refs import Indices, Nulls, Ref, Seams, concat
 from oncemap.values.buffers import text_array
 from oncemap.values.convert import conform_all
 
@@ -72,13 +73,25 @@ def seamed(origin: Ref, seams: Seams) -> Ref:
 class Numbered(Ref):
     """Rows that a loader has picked from all over one epoch of a dataset."""
 
-    def __init__(self, positions: Indices, epoch: int, first_index: int) -> None:
-        self.positions, self.epoch = positions, epoch
+    def __init__(self, positions: Indices, epoch: int, first_index: int, origin_of: Callable[[int], Ref]) -> None:
+        """`origin_of` traces one of the positions."""
+        self.positions, self.epoch, self._origin_of = positions, epoch, origin_of
         self.first_index = first_index  # of the epoch, for steps that draw anew in each
         self.num_rows, self.nbytes = len(positions), 0
 
     def read(self, reader: Reader, kind: pa.DataType) -> pa.ChunkedArray:
-        return pa.chunked_array([pa.nulls(self.num_rows, kind)])
+        return self.view_rows(reader, kind, 0, self.num_rows)
+
+    def view_rows(self, reader: Reader, kind: pa.DataType, start: int, stop: int) -> pa.ChunkedArray:
+        return concat(list(map(self._origin_of, self.positions[start:stop].tolist()))).read(reader, kind)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Workers need no more than the numbers, and would get the whole dataset.
+        return {**vars(self), "_origin_of": _unknown}
+
+
+def _unknown(position: int) -> Ref:
+    return Nulls(1)
 
 
 class Derived(Ref):

@@ -12,10 +12,10 @@ from oncemap.elements import ELEMENT
 from oncemap.formats import Format
 from oncemap.frames import hide_own_frames
 from oncemap.plan.batching import in_whole_batches
-from oncemap.plan.node import require_same_rows
+from oncemap.plan.node import Op, require_same_rows
 from oncemap.plan.reshape import Reshape
 from oncemap.plan.sequences import strided
-from oncemap.prefetch import Needs, prefetched
+from oncemap.prefetch import MAX_DEPTH, Needs, prefetched
 from oncemap.pytorch import as_stream_class, set_shared, stream_worker
 from oncemap.reader import SHARED_READER_BYTES, Reader
 from oncemap.rows import Columns, Rows
@@ -36,6 +36,11 @@ class _Stretch(NamedTuple):
 
     def needs(self) -> Needs:
         return self.rows.needs(self.names, self.rows.content.blocks[self.block])
+
+
+def _blocks_to_look_ahead(user_code: Sequence[Op]) -> int:
+    """To look at a lazy step's next block is to wait for it, and a filter may never give one."""
+    return int(all(op.on_picked_rows() for op in user_code)) if user_code else MAX_DEPTH
 
 
 class Iterating(ChoosingFormat):
@@ -115,9 +120,8 @@ class Iterating(ChoosingFormat):
         # One reader serves all parts, since a block whose end was moved to that of a batch is in two.
         own = None if is_small else Reader((), _ITERATION_BYTES)
         stretches = self._stretches_from(first, names, own)
-        # To look at a lazy step's next block is to wait for it, and a filter may never give one.
-        looks_ahead = not (self._is_one_block or self._node.runs_user_code)
-        for each in prefetched(stretches, _Stretch.needs, may_end_early=True) if looks_ahead else stretches:
+        depth = 0 if self._is_one_block else _blocks_to_look_ahead(self._node.user_code())
+        for each in prefetched(stretches, _Stretch.needs, depth, may_end_early=True) if depth else stretches:
             rows, start, stop = each.rows, each.start, each.rows.content.offsets[each.block + 1]
             while start < stop:
                 end = rows.window_end(each.names, start, size or 1)

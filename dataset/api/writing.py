@@ -90,7 +90,7 @@ class Writing(Exporting):
         node = self._standalone()
 
         def attempt() -> list[str]:
-            output = Output(node.content.exported(), path, kind, options, self._settings)
+            output = Output(node, path, kind, options, self._settings)
             for stage in (output.check, output.write, output.commit, output.clean):
                 stage()
             return [public_url(f"{output.root}/{name}") for name in output.files]

@@ -121,5 +121,6 @@ def _part(epoch: Epoch, rows: Indices, read: Future[Columns]) -> BlockList:
         columns = read.result()
     except MissingObjectError:
         columns = source.take(source.content.schema.names, rows)
-    origin = Numbered(rows, epoch.number, first_index_of(epoch.number, source.content.num_rows))
-    return in_memory(columns, source.content.schema, origin)
+    content = source.content
+    origin = Numbered(rows, epoch.number, first_index_of(epoch.number, content.num_rows), content.origin_of)
+    return in_memory(columns, content.schema, origin)

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from oncemap.loading.cached import Epoch
 from oncemap.loading.feed import Feed, Located, Parts, Request, in_memory
 from oncemap.origin import Numbered
 from oncemap.plan.proportions import turns
-from oncemap.refs import Indices
+from oncemap.refs import Indices, Ref
 from oncemap.rows import read_columns
 from oncemap.steps.op import first_index_of
 from oncemap.values.taking import in_slots
@@ -97,5 +98,10 @@ class Mixture:
             name: pa.chunked_array(in_slots(column.chunks, slots), column.type)
             for name, column in read_columns(whole, whole.schema.names).items()
         }
-        origin = Numbered(request.positions, request.epoch, first_index_of(request.epoch, self._length))
+        first_index = first_index_of(request.epoch, self._length)
+        origin = Numbered(request.positions, request.epoch, first_index, partial(self._origin_of, request.epoch))
         return in_memory(columns, whole.schema, origin)
+
+    def _origin_of(self, epoch: int, position: int) -> Ref:
+        found, positions, _ = next(self.locate(Request(epoch, np.array([position]))))
+        return found.source.content.origin_of(int(found.order.rows(positions)[0]))

@@ -48,6 +48,10 @@ class Op:
         """Those that it made from its parents, and whose rows are in its result."""
         return ()
 
+    def reads_back(self, folder: str) -> bool:
+        """Whether it took in the output that is there, only because that lies within its source."""
+        return False
+
     def stream_key(self, parents: Sequence[str]) -> str | None:
         """In the cache's journal, given those of the steps before it."""
         return None
@@ -96,10 +100,12 @@ class Node:
     def content(self) -> BlockList:
         return self.evaluate().content
 
-    @property
-    def runs_user_code(self) -> bool:
-        """Whether streaming it may."""
-        return not self.is_eager and any(node.op.is_user_code and not node.is_eager for node in self._ancestry())
+    def user_code(self) -> list[Op]:
+        """What streaming it may run of that."""
+        return [node.op for node in self._ancestry() if node.op.is_user_code and not (node.is_eager or self.is_eager)]
+
+    def reads_back(self, folder: str) -> bool:
+        return any(node.op.reads_back(folder) for node in self._ancestry())
 
     def evaluate(self) -> Made:
         if self.is_endless:

@@ -35,6 +35,15 @@ class Listing(NamedTuple):
     others: Sequence[Source] = ()  # all that were listed, where these are one split of them
     markers: Mapping[str, Marker] = {}  # of our own outputs among those, by folder
 
+    def reads_back(self, folder: str) -> bool:
+        """Whether a whole tree was listed, and has an output of ours in that folder beside other data."""
+        inside = [source for source in self.sources if source.file.url.startswith(f"{folder}/")]
+        # Reading all partitions to replace one is no accident.
+        if folder not in self.markers or len(inside) in (0, len(self.sources)) or "=" in folder.rpartition("/")[2]:
+            return False
+        trees = (full_name(pattern).partition("/**")[0] for pattern in filter(None, self.patterns))
+        return any(folder.startswith(f"{tree}/") for tree in trees)
+
     def narrowed_to(self, sources: Sequence[Source]) -> "Listing":
         """With what our writers recorded of these."""
         own = [

@@ -166,6 +166,9 @@ class ScanOp(Op):
                 stats = ledger.counted(StepStats(self._name, rows, len(scans), 0, 0, 0, 0, None))
                 ledger.finish(stats, (stored for scan in scans for stored in scan.objects()))
 
+    def reads_back(self, folder: str) -> bool:
+        return self.listing.reads_back(folder)
+
     def skipped_so_far(self) -> tuple[str, Sequence[SetAside]]:
         return self._name, self._streamed
 

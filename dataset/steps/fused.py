@@ -16,7 +16,7 @@ from oncemap.cluster.scheduler import ItemFailedError, Scheduler
 from oncemap.cluster.work import Placement, Turn
 from oncemap.frames import warn
 from oncemap.plan.node import Stream
-from oncemap.refs import Object
+from oncemap.refs import Object, Ref
 from oncemap.skipped import SetAside
 from oncemap.stats import StepStats
 from oncemap.steps.failures import explained
@@ -142,6 +142,7 @@ def _without_data(done: Done) -> Done:
 
 @dataclass
 class _Underway:
+    origin: Ref  # of the block as it came in
     source: BlockList | None = None  # of the step that it is at
     results: dict[int, Done] = field(default_factory=dict)
     rows_delivered: int = 0
@@ -228,7 +229,7 @@ class FusedRun:
         number = offset = 0
         for self._last_input in inputs:
             for block in self._last_input.blocks:
-                self._underway[number] = _Underway()
+                self._underway[number] = _Underway(block.origin)
                 source = replace(self._last_input, blocks=[block], files=())
                 yield _Leg.whole(number, offset, 0, source, self._jobs)
                 number, offset = number + 1, offset + block.num_rows
@@ -283,4 +284,8 @@ class FusedRun:
         leg, rows = failed.failure.detail or (None, None)
         leg = leg or failed.item
         error = failed.failure.rebuild(self._stages[leg.stage].classes)
-        return explained(error, self._jobs[leg.stage].step, leg.source, leg.piece, rows, None, self._knows_offset(leg))
+        source = leg.source
+        if leg.piece.numbered is not None:
+            # Only in this process does it know its files.
+            source = source.with_blocks([replace(source.blocks[0], origin=self._underway[leg.number].origin)])
+        return explained(error, self._jobs[leg.stage].step, source, leg.piece, rows, None, self._knows_offset(leg))

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from oncemap.blocks import Block, BlockList
+from oncemap.blocks import Block
 from oncemap.cache.digest import key_of
 from oncemap.cache.storage import locate, public_url
 from oncemap.cache.storage.requests import at_once
@@ -18,6 +18,7 @@ from oncemap.cluster.progress import Progress
 from oncemap.cluster.simple import SimpleJob, has_threads_to_spare, run_all
 from oncemap.cluster.work import Placement
 from oncemap.marker import Marker, mark_in, read_marker, write_marker
+from oncemap.plan.node import Node
 from oncemap.settings import PathLike, Settings
 from oncemap.sources.streams import extension_of
 from oncemap.writers import shards
@@ -49,12 +50,16 @@ class WriteOptions:
 class Output:
     """`check`, `write`, `commit` and `clean` in turn. A repeated write does only what is left."""
 
-    def __init__(
-        self, content: BlockList, folder: PathLike, kind: FileKind, options: WriteOptions, settings: Settings
-    ) -> None:
+    def __init__(self, node: Node, folder: PathLike, kind: FileKind, options: WriteOptions, settings: Settings) -> None:
+        content = node.content.exported()
         content.require(options.partition_by, "partition_by")
         self._content, self._kind, self._options, self._settings = content, kind, options, settings
         self.storage, self.root = locate(folder, settings.options_for(options.storage_options, folder))
+        if node.reads_back(self.root):
+            raise FileExistsError(
+                f"{public_url(self.root)} lies within this dataset's source, so the earlier output there was loaded as "
+                "input too. Write elsewhere and remove it, or name the files to load with data_files."
+            )
         self.schema = exported_schema(content.schema)
         self._writer = ShardWriter(
             self.storage, self.root, self.schema, content.caches, kind.encode, options.partition_by, content.is_remote

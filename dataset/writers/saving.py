@@ -51,7 +51,7 @@ class Saving(NamedTuple):
     def prepare(self, folder: PathLike, settings: Settings) -> Output:
         content = self.node.content.exported()
         count = self.options.num_files or math.ceil(sum(block.nbytes for block in content.blocks) / self.shard_bytes)
-        output = Output(content, folder, _ARROW, replace(self.options, num_files=max(1, count)), settings)
+        output = Output(self.node, folder, _ARROW, replace(self.options, num_files=max(1, count)), settings)
         output.check()
         _refuse_other_kind(output.storage, output.root, SPLITS)
         return output

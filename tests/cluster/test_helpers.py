@@ -1,6 +1,7 @@
 """`auto` without a cluster, on jobs that are too short for Ray."""
 
 import os
+import shutil
 import time
 
 import psutil
@@ -66,3 +67,14 @@ print(next(batch["process"][0] for batch in rows if batch["process"][0] != drive
         assert time.monotonic() < deadline
         time.sleep(0.05)
     assert not done.stderr
+
+
+@pytest.mark.parametrize("program", ["/missing/python", shutil.which("false")])
+def test_the_driver_goes_on_if_no_helper_starts(program, tmp_path):
+    script = f"""
+sys.executable = {program!r}
+done = ds.take(100).map(where)
+print(done.stats()[-1].executor, set(done["process"]) == {{driver}}, "oncemap.cluster.helper_pool" in sys.modules)
+"""
+    done = run_script(PREAMBLE + script, tmp_path, ONCEMAP_EXECUTOR="auto", ONCEMAP_PROGRESS="0")
+    assert done.stdout == "inline True True\n" and not done.stderr

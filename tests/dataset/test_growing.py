@@ -126,3 +126,16 @@ def test_a_sliding_window_lets_go_of_the_files_that_its_old_blocks_read(tmp_path
     run(0), run(1), run(2)
     Path(f"{side}0").unlink()
     assert run(2).stats()[-1].executor is None
+
+
+def test_a_forerunner_that_lacks_a_page_is_passed_over(tmp_path):
+    def run(count):
+        return load(tmp_path, range(count)).map(lambda row: {"m": -row["n"]})
+
+    with small_pages():
+        run(10)
+        pages = [path for path in tmp_path.glob("cache/v1/objects/*/*") if not path.read_bytes().startswith(b"\xff")]
+        for page in pages:
+            page.write_bytes(b"damaged")
+        ds = run(11)
+        assert pages and ds["m"] == [-n for n in ds["n"]] and len(ds) == 21

@@ -183,10 +183,10 @@ def test_a_step_that_was_missing_in_a_bucket_is_seen_once_another_has_made_it(tm
 def test_other_jobs_are_led_to_a_piece_only_once_it_is_whole(bucket, monkeypatch):
     write, arrived = S3Storage.write, []
 
-    def with_slow_objects(storage, url, data):
+    def with_slow_objects(storage, url, *parts):
         time.sleep(0.5 * ("/objects/" in url))
-        write(storage, url, data)
-        arrived.append("split" if b"bounds" in bytes(data) else url.split("/")[4])
+        write(storage, url, *parts)
+        arrived.append("split" if b"bounds" in b"".join(parts) else url.split("/")[4])
 
     monkeypatch.setattr(S3Storage, "write", with_slow_objects)
     oncemap.configure(cache=bucket)

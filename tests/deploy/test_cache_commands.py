@@ -11,7 +11,10 @@ from click.testing import CliRunner
 
 import oncemap
 from oncemap.deploy.cli import main
-from support import in_files, run_script, small_pages
+from oncemap.deploy.local.state import BUCKET, LocalCluster, state_folder
+from support import free_port, in_files, run_script, small_pages
+
+from .command_line import PROGRAM
 
 MARKUP = "<script>alert(1)</script>"
 JOB = f"""
@@ -152,3 +155,18 @@ def test_the_notebook_view_stays_text():
     page = Page(oncemap.DatasetDict({MARKUP: ds})._repr_html_())
     assert "script" not in page.tags and page.tags.count("tr") == 6 and page.text.count(MARKUP) == 7
     assert "9 rows" in page.text and "computed" in page.text and ds.lazy()._repr_html_() is None
+
+
+def test_another_servers_bucket_is_not_taken_for_the_local_clusters(s3, tmp_path, monkeypatch):
+    ports = dict.fromkeys(["ray_port", "jobs_port", "s3_port"], free_port())
+    secrets = {"token": "a-token-of-this-test", "secret_key": "a-key-of-this-test"}
+    local = LocalCluster(
+        id="0", folder=str(state_folder()), num_nodes=1, cpus_per_node=1, minio=None, **ports, **secrets
+    )
+    state_folder().parent.mkdir(parents=True)
+    local.save()
+    s3.makedirs(BUCKET, exist_ok=True)
+    monkeypatch.setenv("ONCEMAP_CACHE", local.cache_url)
+    run_script("import oncemap; oncemap.Dataset.from_dict({'n': [1]}).map(lambda row: {'m': 2})", tmp_path)
+    pruned = subprocess.run([PROGRAM, "cache", "prune", "--max-size", "0", "--json"], capture_output=True, check=True)
+    assert len(json.loads(pruned.stdout)["steps"]) == 1 and not s3.find(f"{local.cache_url}/v1/objects")

@@ -131,3 +131,22 @@ def test_text_that_is_decoded_in_batches_keeps_its_results(tmp_path, calls, monk
 def test_rows_do_not_wait_for_a_lazy_filters_next_block(load, calls):
     rows = iter(load(streaming=True).filter(lambda row: calls.note() or row["n"] < 2 * ROWS))
     assert [row["n"] for row in islice(rows, 2 * ROWS)] == ALL[: 2 * ROWS] and calls.take() <= 4 * ROWS
+
+
+def test_the_columns_that_a_lazy_map_passes_on_are_fetched_a_block_ahead(load, proxy):
+    ds = load(streaming=True).map(lambda row: {"m": 1})
+    rows = iter(ds)
+    assert [row["n"] for row in islice(rows, ROWS + 1)] == ALL[: ROWS + 1]
+    ahead = [each.result() for each in oncemap.reader.under_way(os.getpid()).values()]
+    assert ALL[2 * ROWS : 3 * ROWS] in [column.to_pylist() for each in ahead for column in each.values()]
+    assert [row["n"] for row in rows] == ALL[ROWS + 1 :]
+
+
+def test_a_file_that_changed_after_it_was_looked_at_is_still_an_error(tmp_path):
+    ds = load_dataset("parquet", data_files=write_parquet(tmp_path / "a", {"n": [1]}), split="train")
+    assert ds[0] == {"n": 1} and ds.map(lambda row: {"m": -row["n"]})["m"] == [-1]
+    write_parquet(tmp_path / "a", {"n": [22]})
+    ds = ds.select_columns("n")
+    oncemap.configure(cache=tmp_path / "other")
+    with pytest.raises(SourceChangedError):
+        ds.map(lambda row: {"m": row["n"]})

@@ -231,3 +231,20 @@ def test_what_would_not_read_back_is_refused(tmp_path):
         Dataset.from_dict({"x": [[1.0, np.nan]]}).write_csv(tmp_path / "out")
     with pytest.raises(ValueError, match="Cannot write a lz4 file"):
         numbers(0, 2).to_json(tmp_path / "a.jsonl.lz4")
+
+
+@pytest.mark.parametrize("given", [{"data_dir": "data"}, {"data_files": "data"}, {"data_files": "data/**/*.parquet"}])
+def test_an_output_within_its_source_does_not_feed_on_itself(tmp_path, monkeypatch, given):
+    def job(**source):
+        load_dataset("parquet", **source, split="train").write_parquet("data/clean", overwrite=True)
+        return load_dataset("data/clean", split="train")["n"]
+
+    monkeypatch.chdir(tmp_path)
+    os.mkdir("data")
+    write_parquet("data/raw.parquet", {"n": [1]})
+    assert job(**given) == [1]
+    with pytest.raises(FileExistsError, match="loaded as input too"):
+        job(**given)
+    assert job(data_files="data/*.parquet") == [1]
+    # Where it is asked for, that is appending.
+    assert job(data_files=["data/clean", "data/*.parquet"]) == [1, 1]

@@ -133,6 +133,18 @@ def test_errors_of_lazy_steps_name_the_row_and_keep_the_state():
         numbered(4).repeat().filter(lambda row: True).loader(2)
 
 
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_errors_of_lazy_steps_name_the_file(tmp_path, executor, is_mixed):
+    in_files(tmp_path / "in", [{"n": 1}, {"n": 2}], [{"n": 3}])
+    (tmp_path / "in/002.jsonl").write_text('{"n": 4}\n\n{"n": 0}\n')
+    ds = in_files(tmp_path / "in").lazy()
+    ds = Dataset.mix([Dataset.from_dict({"n": [7] * 5}), ds], [1, 1]).lazy() if is_mixed else ds
+    ds = ds.map(lambda row: {"m": row["n"]}).map(lambda row: {"x": 1 / row["m"]})
+    with pytest.raises(ZeroDivisionError) as caught:
+        list(ds.loader(4, shuffle=True, collate_fn=list))
+    assert "002.jsonl, line 3)" in caught.value.__notes__[0]
+
+
 def test_a_repeat_is_one_long_epoch_with_a_new_order_in_each_pass():
     ds = numbered(6, 6).repeat().random_map(jitter, seed=0)
     (loader,) = ranks(ds, 4, 1, shuffle=True)
