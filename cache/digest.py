@@ -37,6 +37,21 @@ def digest_bytes(*parts: Any) -> str:
     return state.hexdigest(_DIGEST_BYTES)
 
 
+class ListKey:
+    """`key_of` one list, whose items come one at a time."""
+
+    def __init__(self, length: int) -> None:
+        self._hasher = Hasher()
+        # None is one byte, so this leaves what comes before the items.
+        self._hasher.write(msgspec.msgpack.encode(([None] * length,))[: -length or None])
+
+    def add(self, item: object) -> None:
+        self._hasher.write(msgspec.msgpack.encode(item))
+
+    def hex(self) -> str:
+        return self._hasher.hex()
+
+
 def digest_stream(stream: IO[bytes]) -> str:
     hasher = Hasher()
     while chunk := stream.read(_READ_BYTES):

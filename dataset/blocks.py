@@ -12,7 +12,7 @@ import pyarrow as pa
 from oncemap.cache.digest import key_of
 from oncemap.cache.storage import FileVersion
 from oncemap.cache.store import Cache
-from oncemap.paging import PagedBlocks
+from oncemap.paging import PagedBlocks, made_of
 from oncemap.refs import Indices, Ref, Stored, concat
 from oncemap.values.features import exported_field
 
@@ -72,15 +72,15 @@ class BlockList:
 
     @cached_property
     def identity(self) -> str:
-        if isinstance(self.blocks, PagedBlocks):
+        if isinstance(self.blocks, PagedBlocks) and self.blocks.identity:
             return key_of(self.schema.serialize().to_pybytes(), self.blocks.identity)
         columns = [self.column_identity(name) for name in self.schema.names]
         seams = [[block.origin.seams for block in self.blocks]] if self.has_seams else []
         return key_of(self.schema.serialize().to_pybytes(), self.offsets, columns, *seams)
 
-    @property
+    @cached_property
     def has_seams(self) -> bool:
-        if isinstance(self.blocks, PagedBlocks):
+        if isinstance(self.blocks, PagedBlocks) and (self.blocks.identity or not self.blocks.may_have_seams):
             return self.blocks.may_have_seams
         return any(block.origin.seams for block in self.blocks)
 
@@ -99,13 +99,18 @@ class BlockList:
     def slice(self, start: int, stop: int) -> "BlockList":
         """Blocks that lie within the bounds stay as they are, and so keep their cached results."""
         offsets = self.offsets
-        first, last = max(bisect_right(offsets, start) - 1, 0), bisect_left(offsets, stop)
-        return self.with_blocks(
-            [
+        first, last = max(bisect_right(offsets, start) - 1, 0), min(bisect_left(offsets, stop), len(self.blocks))
+
+        def make(low: int, high: int) -> list[Block]:
+            return [
                 block.slice(max(start - offsets[at], 0), min(stop, offsets[at + 1]) - offsets[at])
-                for at, block in enumerate(self.blocks[first:last] if start < stop else (), first)
+                for at, block in enumerate(self.blocks[first + low : first + high], first + low)
             ]
-        )
+
+        def rows() -> Indices:
+            return np.diff(self.offset_array[first : last + 1].clip(start, min(stop, self.num_rows)))
+
+        return self.with_blocks(made_of([self.blocks], max(last - first, 0) if start < stop else 0, make, rows))
 
     def origin_of(self, row: int) -> Ref:
         return self.slice(row, row + 1).blocks[0].origin
@@ -116,7 +121,7 @@ class BlockList:
 
     def column_identity(self, name: str) -> str:
         if isinstance(self.blocks, PagedBlocks):
-            return key_of(self.blocks.identity, name)
+            return key_of(self.blocks.identity, name) if self.blocks.identity else self.blocks.column_identities[name]
         return key_of([block.columns[name].identity for block in self.blocks])
 
     @cached_property

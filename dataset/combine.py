@@ -1,12 +1,16 @@
 """Joining datasets whose columns and types differ."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import accumulate
 
+import numpy as np
 import pyarrow as pa
 
 from oncemap.blocks import Block, BlockList
 from oncemap.elements import ELEMENT, as_elements
-from oncemap.refs import Nulls, Widened
+from oncemap.paging import made_of
+from oncemap.refs import Indices, Nulls, Widened
 from oncemap.rows import read_columns
 from oncemap.values.narrow import Extent
 from oncemap.values.types import public_type, unify
@@ -58,11 +62,20 @@ def concatenate(parts: Sequence[BlockList]) -> BlockList:
         schema = common_schema(
             schemas, [name for name in mixed if any(_has_huge_integers(part, name) for part in parts)]
         )
-    names, blocks = schema.names, []
-    for part in parts:
-        widened = {name: kind for name, kind in part.kinds.items() if kind != schema.field(name).type}
-        blocks += [with_columns(block, names, widened) for block in part.blocks]
-    return with_sources_of(parts, schema, blocks)
+    names, starts = schema.names, [0, *accumulate(len(part.blocks) for part in parts)]
+
+    def make(low: int, high: int) -> list[Block]:
+        blocks = []
+        for at in range(bisect_right(starts, low) - 1, bisect_left(starts, high)):
+            widened = {name: kind for name, kind in parts[at].kinds.items() if kind != schema.field(name).type}
+            own = parts[at].blocks[max(low - starts[at], 0) : high - starts[at]]
+            blocks += [with_columns(block, names, widened) for block in own]
+        return blocks
+
+    def rows() -> Indices:
+        return np.concatenate([np.diff(part.offset_array) for part in parts])
+
+    return with_sources_of(parts, schema, made_of([part.blocks for part in parts], starts[-1], make, rows))
 
 
 def _has_huge_integers(part: BlockList, name: str) -> bool:

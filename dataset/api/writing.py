@@ -100,7 +100,7 @@ class Writing(Exporting):
     def _standalone(self) -> Node:
         """With the content of images and audio that are only paths."""
         media = pa.schema([field for field in self._content.schema if may_name_files(feature_of(field))])
-        are_files = all(isinstance(b.columns[name], Files) for b in self._content.blocks for name in media.names)
+        are_files = all(isinstance(b.columns[name], Files) for name in media.names for b in self._content.blocks)
         if are_files:
             return self._node
         work = Work(options=RunOptions(max_run_rows=_EMBEDDED_AT_ONCE), name=", ".join(media.names))

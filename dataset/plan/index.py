@@ -56,7 +56,7 @@ def select(content: BlockList, indices: Indices | range) -> BlockList:
         return _thinned(content, indices)
     # Only row counts decide the bounds, since these decide batches.
     rows = _MAX_BLOCK_ROWS
-    while rows > max(_MIN_BLOCK_ROWS, *(block.num_rows for block in content.blocks)):
+    while rows > np.diff(content.offset_array).max(initial=_MIN_BLOCK_ROWS):
         rows //= 2
     is_large = content.nbytes > MAX_UNCOPIED_BYTES
     whole = gather(content, indices, keeps_decoded=is_large and len(indices) > content.num_rows * _MIN_DENSITY)
@@ -64,12 +64,12 @@ def select(content: BlockList, indices: Indices | range) -> BlockList:
 
 
 def _thinned(content: BlockList, ascending: Indices) -> BlockList:
-    blocks, bounds = [], np.searchsorted(ascending, content.offsets).tolist()
-    for block, offset, low, high in zip(content.blocks, content.offsets, bounds, bounds[1:], strict=False):
-        if low < high:
-            mask = np.zeros(block.num_rows, bool)
-            mask[ascending[low:high] - offset] = True
-            blocks.append(filtered(block, InMemory(pa.chunked_array([from_numpy(mask)])), high - low))
+    blocks, bounds = [], np.searchsorted(ascending, content.offset_array)
+    for at in np.flatnonzero(np.diff(bounds)).tolist():
+        block, kept = content.blocks[at], ascending[bounds[at] : bounds[at + 1]]
+        mask = np.zeros(block.num_rows, bool)
+        mask[kept - content.offsets[at]] = True
+        blocks.append(filtered(block, InMemory(pa.chunked_array([from_numpy(mask)])), len(kept)))
     return content.with_blocks(blocks)
 
 
@@ -90,6 +90,6 @@ def gather(content: BlockList, indices: Indices, keeps_decoded: bool = False) ->
             parts = [part if isinstance(part, Stored | InMemory | Counting) else Mapped(part, kind) for part in parts]
         return Gather(concat(parts), kind, indices, content.caches)
 
-    blocks = content.blocks
+    blocks = list(content.blocks)
     columns = {n: column([b.columns[n] for b in blocks], kind, keeps_decoded) for n, kind in content.kinds.items()}
     return Block(len(indices), columns, column([block.origin for block in blocks], ORIGIN_TYPE, False))

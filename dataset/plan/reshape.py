@@ -10,7 +10,7 @@ import pyarrow as pa
 from oncemap.blocks import Block, BlockList
 from oncemap.cache.digest import key_of
 from oncemap.elements import ELEMENT
-from oncemap.paging import PagedBlocks
+from oncemap.paging import PagedBlocks, made_of
 from oncemap.plan.node import Node, Op, Stream
 from oncemap.refs import Nulls, Ref
 from oncemap.views import Counting
@@ -43,13 +43,16 @@ class EachPart(Op):
         # What it makes of a block whose columns all differ tells what it does to any.
         columns: dict[str, Ref] = {name: Counting(range(at, at + 1)) for at, name in enumerate(part.kinds)}
         probed = self.function(part.with_blocks([Block(1, columns, Nulls(1))]))
-        changed = PagedBlocks(
-            lambda start, stop: self.function(part.with_blocks(blocks[start:stop])).blocks,
-            blocks.rows,
-            key_of(blocks.identity, probed.identity),
-            blocks.may_have_seams,
-        )
-        return probed.with_blocks(changed) if probed.blocks else probed
+        if not probed.blocks:
+            return probed
+
+        def make(start: int, stop: int) -> Sequence[Block]:
+            return self.function(part.with_blocks(blocks[start:stop])).blocks
+
+        if blocks.identity is None:
+            return probed.with_blocks(made_of([blocks], len(blocks), make, lambda: blocks.rows))
+        identity = key_of(blocks.identity, probed.identity)
+        return probed.with_blocks(PagedBlocks(make, blocks.rows, identity, blocks.may_have_seams))
 
     def on_picked_rows(self) -> Op:
         return self

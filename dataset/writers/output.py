@@ -1,7 +1,7 @@
 """An output folder: the workers write its files under new names, which count once its marker says so."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
@@ -9,7 +9,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from oncemap.blocks import Block
 from oncemap.cache.digest import key_of
 from oncemap.cache.storage import locate, public_url
 from oncemap.cache.storage.requests import at_once
@@ -80,19 +79,19 @@ class Output:
 
     def _plan(self) -> tuple[list[Shard], str]:
         content, options, mark = self._content, self._options, self.request
-        groups: list[Sequence[Block]]
         if options.num_files or options.file_size:
             count = options.num_files or math.ceil(self._writer.file_bytes(content) / (options.file_size or 1))
             bounds = shards.even_bounds(content, max(1, min(count, content.num_rows)))
             # An estimate may come out differently next time, and files with other bounds must not be mixed.
-            groups, mark = [content.slice(*each).blocks for each in pairwise(bounds)], key_of(mark, bounds)
+            mark = key_of(mark, bounds)
         else:
-            groups = list(shards.of_whole_blocks(content.blocks)) or [[]]
-        digits = max(5, len(str(len(groups))))
-        numbers = [f"{number:0{digits}}-of-{len(groups):0{digits}}-{mark[:12]}" for number in range(len(groups))]
+            bounds = shards.bounds_of_blocks(content)
+        count, mark = len(bounds) - 1, mark[:12]
+        digits = max(5, len(str(count)))
         return [
-            Shard(self._kind.pattern.format(each), blocks) for each, blocks in zip(numbers, groups, strict=True)
-        ], mark[:12]
+            Shard(self._kind.pattern.format(f"{number:0{digits}}-of-{count:0{digits}}-{mark}"), content, *rows)
+            for number, rows in enumerate(pairwise(bounds))
+        ], mark
 
     def _others(self) -> list[str]:
         """The data in the folder that is no part of this output."""
@@ -159,7 +158,7 @@ class Output:
     def _files_of(self, shard: Shard) -> dict[str, int] | None:
         """If an earlier run has written them all."""
         names: list[str] | None = [shard.name]
-        if self._options.partition_by and shard.blocks:
+        if self._options.partition_by and shard.weight:
             names = (self._existing and self._settings.cache.get_record("blocks", _receipt(shard), list[str])) or None
         is_whole = names and all(name in self._existing and name not in self._edited for name in names)
         return {name: self._existing[name] for name in names or ()} if is_whole else None

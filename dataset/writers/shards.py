@@ -3,7 +3,8 @@
 import io
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -23,35 +24,44 @@ _MAX_PARTITIONS = 10_000  # among the rows of one shard
 _SAMPLE_BYTES = 4 << 20
 
 
-class Shard(NamedTuple):
+@dataclass(frozen=True)
+class Shard:
     name: str
-    blocks: Sequence[Block]
+    content: BlockList
+    start: int
+    stop: int
+
+    @property
+    def blocks(self) -> Sequence[Block]:
+        """They are not kept, since all of a very large dataset's would fill the driver."""
+        return self.content.slice(self.start, self.stop).blocks
 
     @property
     def weight(self) -> int:
-        return sum(block.num_rows for block in self.blocks)
+        return self.stop - self.start
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         """A block as it is read and as it is cut, and a row group that is being encoded."""
         sizes = [block.nbytes for block in self.blocks]
         return 2 * max(sizes, default=0) + min(sum(sizes), ROW_GROUP_BYTES)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Shard, (self.name, BlockList(self.content.schema, list(self.blocks)), 0, self.weight)
 
-def of_whole_blocks(blocks: Sequence[Block]) -> Iterator[list[Block]]:
+
+def bounds_of_blocks(content: BlockList) -> list[int]:
     """No block is read twice, unless it is very large."""
-    group: list[Block] = []
-    size = 0
-    for block in blocks:
+    bounds, size = [0], 0
+    for block, offset in zip(content.blocks, content.offsets, strict=False):
         rows = max(1, block.num_rows * 4 * DEFAULT_BYTES // max(block.nbytes, 4 * DEFAULT_BYTES))
         for start in range(0, block.num_rows, rows):
-            group.append(block.slice(start, min(start + rows, block.num_rows)))
-            size += group[-1].nbytes
-            if size >= DEFAULT_BYTES:
-                yield group
-                group, size = [], 0
-    if group:
-        yield group
+            stop = min(start + rows, block.num_rows)
+            size += block.slice(start, stop).nbytes
+            if size >= DEFAULT_BYTES and offset + stop < content.num_rows:
+                bounds.append(offset + stop)
+                size = 0
+    return [*bounds, content.num_rows]
 
 
 def even_bounds(content: BlockList, count: int) -> list[int]:
@@ -90,7 +100,7 @@ class ShardWriter:
     def __call__(self, shard: Shard) -> dict[str, int]:
         """Returns the names and sizes of its files: one, or one in each partition."""
         tables = self._tables(shard.blocks)
-        if not self.partition_by or not shard.blocks:
+        if not self.partition_by or not shard.weight:
             return dict([self._write(shard.name, self.schema, tables)])
         parts: dict[str, list[pa.Table]] = {}
         for table in tables:

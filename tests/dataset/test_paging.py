@@ -5,12 +5,14 @@ from pathlib import Path
 
 from click.testing import CliRunner
 from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import oncemap
 from chains import LIKE_DATASETS, OURS_ONLY, chains, rows
 from loaders import flat, global_batches
 from oncemap import paging
 from oncemap.deploy.cli import main
+from oncemap.writers import shards
 from support import exactly, in_files, small_pages
 
 OPERATIONS = LIKE_DATASETS | OURS_ONLY
@@ -76,3 +78,37 @@ def test_pages_are_found_pruned_and_repaired_with_their_step(tmp_path, calls):
         for path in (tmp_path / "cache/v1/objects").glob("*/*"):
             path.unlink()
         assert ds[6] == {"n": 6, "m": 106} and job(7)["m"] == list(range(100, 107))
+
+
+CUTS = {
+    "skip": lambda ds, k: ds.skip(min(k, len(ds) - 1)),
+    "take": lambda ds, k: ds.take(max(len(ds) - k, 1)),
+    "join": lambda ds, k: oncemap.concatenate_datasets([ds.take(1), ds, ds.take(0), ds.skip(min(k, len(ds) - 1))]),
+    "add": lambda ds, k: ds.add_item({f"late{k}": k / 2}),
+    "rename": lambda ds, k: ds.rename_column(ds.column_names[0], f"{ds.column_names[0]}_"),
+}
+
+
+@settings(max_examples=25)
+@given(st.lists(st.tuples(st.sampled_from(list(CUTS)), st.integers(0, 4)), max_size=4))
+def test_cuts_and_joins_of_pages_have_the_keys_of_plain_blocks(tmp_path_factory, chain):
+    def cut(ds):
+        for name, k in [("skip", 1), *chain]:
+            ds = CUTS[name](ds, k)
+        return oncemap.fingerprint(ds), ds.to_list()
+
+    with small_pages():
+        ds = in_files(tmp_path_factory.mktemp("cuts"), *([{"n": at}, {"n": -at}] for at in range(6)))
+        assert isinstance(ds.skip(1)._content.blocks, paging.PagedBlocks)
+        paged = cut(ds)
+    assert paged == cut(ds)
+
+
+def test_pages_are_cut_in_a_long_loop_and_written(tmp_path, executor, monkeypatch):
+    monkeypatch.setattr(shards, "DEFAULT_BYTES", 2000)
+    with small_pages():
+        ds = in_files(tmp_path / "in", *([{"n": 200 * at + n} for n in range(200)] for at in range(8)))
+        for _ in range(500):
+            ds = ds.skip(1)
+        assert len(ds.write_parquet(tmp_path / "out")) == 3
+    assert oncemap.load_dataset(str(tmp_path / "out"), split="train")["n"] == list(range(500, 1600))
