@@ -69,6 +69,11 @@ def parquet_column(column: str, compute: Compute | None, file: Any) -> None:
             compute(batch[0].to_pylist())
 
 
+def parquet_values(file: Any) -> None:
+    for batch in import_module("pyarrow.parquet").ParquetFile(file).iter_batches(1000, use_threads=False):
+        batch.to_pydict()
+
+
 def text_column(kind: str, column: str, compute: Compute, file: Any) -> None:
     """Through Arrow's own reader, which changes values such as 007 and takes broken quotes."""
     library = import_module(f"pyarrow.{kind}")

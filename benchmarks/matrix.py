@@ -230,7 +230,7 @@ READING = Case(
     "passages",
     2,
     {"oncemap: default": oncemap_reading, "datasets: stream": datasets_reading, "Daft": daft_reading}
-    | bare_loop("text", len),
+    | floors.of_each_file(floors.parquet_values),
 )
 
 CASES = [
