@@ -40,6 +40,13 @@ class _Started(NamedTuple, Generic[T]):
     fetches: list["Future[Any]"]  # Readers find them for as long as they are held here.
     nbytes: int
 
+    def growth(self) -> float:
+        """Of its size over the estimate, which for Parquet is that of values still in a dictionary."""
+        done = [fetch for fetch in set(self.fetches) if fetch.done() and not fetch.cancelled()]
+        results = [fetch.result() for fetch in done if not fetch.exception()]
+        columns = [each for result in results for each in result.values() if isinstance(each, pa.ChunkedArray)]
+        return max(float(sum(column.get_total_buffer_size() for column in columns)) / (self.nbytes + 1), 1)
+
     def cancel(self) -> None:
         for fetch in self.fetches:
             fetch.cancel()
@@ -56,10 +63,10 @@ def prefetched(
     ahead: deque[_Started[T]] = deque()
     coming, nbytes, is_slow = iter(items), 0, False
     depth = 0 if may_end_early else max_depth
-    has_more, failure = True, None
+    has_more, failure, growth = True, None, 1.0
     try:
         while ahead or has_more:
-            has_room = is_slow and 0 < len(ahead) <= depth and nbytes - ahead[0].nbytes < max_bytes
+            has_room = is_slow and 0 < len(ahead) <= depth and (nbytes - ahead[0].nbytes) * growth < max_bytes
             if has_more and (has_room or not ahead):
                 try:
                     item = next(coming)
@@ -73,6 +80,7 @@ def prefetched(
                     nbytes, is_slow = nbytes + started.nbytes, is_slow or bool(started.fetches)
             else:
                 yield ahead[0].item
+                growth = ahead[0].growth() if ahead[0].nbytes else growth
                 nbytes -= ahead.popleft().nbytes
                 if is_slow:
                     depth = min(depth + 1, max_depth)

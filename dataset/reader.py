@@ -40,6 +40,7 @@ class Reader:
         self.caches, self._max_bytes, self.min_columns = caches, max_bytes, min_columns
         self._remembered: OrderedDict[str, _Remembered] = OrderedDict()
         self._bytes = self._mapped_bytes = 0
+        self.bytes_decoded = 0  # ever
         # The references that the current read needs, so that those in one file can be fetched together.
         self.wanted: list[Ref] = []
         self.fetched: dict[str, pa.ChunkedArray] = {}
@@ -87,6 +88,7 @@ class Reader:
         size, is_mapped = column.get_total_buffer_size(), ref.is_mapped_as(kind)
         entry = self._remembered[ref.identity] = _Remembered(column, size * (not is_mapped), size * is_mapped)
         self._bytes, self._mapped_bytes = self._bytes + entry.nbytes, self._mapped_bytes + entry.mapped_bytes
+        self.bytes_decoded += entry.nbytes
         while len(self._remembered) > self._columns_allowed():
             self._forget(next(iter(self._remembered)))
         return column

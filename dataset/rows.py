@@ -1,8 +1,8 @@
 """Reading a dataset's rows in the calling process, by position."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 
 import numpy as np
@@ -32,7 +32,7 @@ class Rows:
 
         `copy` gives what to read by position in the place of a stretch that has to be decoded.
         """
-        self._copy, self._random_reads = copy and _once_each(copy), 0
+        self._copy, self._random_reads, self._bytes_decoded = copy and _once_each(copy), 0, 0
         self.content = content
         self._lent = borrowed_reader(content.caches, len(content.kinds), reader)
 
@@ -61,10 +61,10 @@ class Rows:
         content = self.content
         at = bisect_right(content.offsets, position) - 1
         refs, start = content.blocks[at].columns, position - content.offsets[at]
-        self._count_random_read()
-        if self._copy:
-            refs = {name: self._direct(refs[name]) for name in names}
-        return self._within(refs, names, start, start + 1)
+        with self._at_random():
+            if self._copy:
+                refs = {name: self._direct(refs[name]) for name in names}
+            return self._within(refs, names, start, start + 1)
 
     def _within(self, refs: Mapping[str, Ref], names: Sequence[str], start: int, stop: int) -> Columns:
         """Of one block."""
@@ -77,7 +77,6 @@ class Rows:
                 reader.wanted, reader.fetched = [], {}
 
     def take(self, names: Sequence[str], positions: Indices) -> Columns:
-        self._count_random_read()
         content, kinds = self.content, self.content.kinds
         parts = list(by_part(content.offset_array, positions, np.arange(len(positions)))) if len(positions) else []
 
@@ -85,7 +84,7 @@ class Rows:
             picks = [Pick(content.blocks[at].columns[name], within, slots) for at, within, slots in parts]
             return self.traced(picks, reader, kinds[name])
 
-        with self._lent as reader:
+        with self._at_random() as reader:
             traced = {name: picks_of(name) for name in names}
             with self._fetching((pick.ref for picks in traced.values() for pick in picks), reader):
                 return {name: read_picks(picks, reader, kinds[name]) for name, picks in traced.items()}
@@ -104,15 +103,18 @@ class Rows:
     def _direct(self, ref: Ref) -> Ref:
         return ref if ref.is_direct or self._copy is None else self._copy(ref)
 
-    def _count_random_read(self) -> None:
+    @contextmanager
+    def _at_random(self) -> Iterator[Reader]:
         """Reading all over a large dataset, as a DataLoader does, would decode its blocks again and again."""
         self._random_reads += 1
-        if (
-            self._random_reads == _READS_BEFORE_COPIES
-            and self.content.caches
-            and self.content.nbytes > MAX_UNCOPIED_BYTES
-        ):
+        # A file's own figure for its size can be far too low.
+        is_large = max(self.content.nbytes, self._bytes_decoded) > MAX_UNCOPIED_BYTES
+        if self._random_reads >= _READS_BEFORE_COPIES and is_large and self.content.caches:
             self._copy = self._copy or _once_each(Mapped)
+        with self._lent as reader:
+            before = reader.bytes_decoded
+            yield reader
+            self._bytes_decoded += reader.bytes_decoded - before
 
     def window_end(self, names: Sequence[str], start: int, unit: int) -> int:
         """Where to stop so that the rows from `start` are few enough to hold at once; in whole units."""

@@ -40,12 +40,12 @@ def windows(size: int, shift: int, stride: int, drop_remainder: bool, stream: St
 def by_column(names: Sequence[str], stream: Stream) -> Stream:
     """Each column as lists, one for each run of rows that agree in these columns."""
     shelf = Shelf(stream)
-    shelf.empty.require(names, "by_column")
-    keys = (
-        pair
-        for positions, part in shelf.blocks()
-        for pair in zip(positions, zip(*(values_of(part, name) for name in names), strict=True), strict=True)
-    )
+
+    def keys_of(part: BlockList) -> Iterator[tuple[Any, ...]]:
+        part.require(names, "by_column")
+        return zip(*(values_of(part, name) for name in names), strict=True)
+
+    keys = (pair for positions, part in shelf.blocks() for pair in zip(positions, keys_of(part), strict=True))
     yield from _in_groups(shelf, sequences.runs(keys))
 
 

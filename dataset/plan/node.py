@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from oncemap.blocks import BlockList
 from oncemap.cache.pages import Page
+from oncemap.cache.storage import FileVersion
 from oncemap.cache.store import MissingObjectError
 from oncemap.combine import concatenate
 from oncemap.refs import Object
@@ -46,6 +47,9 @@ class Op:
 
     def derived_nodes(self) -> Sequence["Node"]:
         """Those that it made from its parents, and whose rows are in its result."""
+        return ()
+
+    def source_files(self) -> Sequence[FileVersion]:
         return ()
 
     def reads_back(self, folder: str) -> bool:
@@ -103,6 +107,10 @@ class Node:
     def user_code(self) -> list[Op]:
         """What streaming it may run of that."""
         return [node.op for node in self._ancestry() if node.op.is_user_code and not (node.is_eager or self.is_eager)]
+
+    def source_files(self) -> list[FileVersion]:
+        """Also those that a stream has not come to."""
+        return [*self.content.files, *(file for node in self._ancestry() for file in node.op.source_files())]
 
     def reads_back(self, folder: str) -> bool:
         return any(node.op.reads_back(folder) for node in self._ancestry())

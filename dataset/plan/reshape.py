@@ -35,7 +35,23 @@ class EachPart(Op):
     function: Callable[[BlockList], BlockList]
 
     def stream(self, parents: Sequence[Node], in_pieces: bool) -> Stream:
-        return map(self._applied, parents[0].stream(in_pieces))
+        return self._each_applied(parents[0].stream(in_pieces))
+
+    def _each_applied(self, parts: Stream) -> Stream:
+        has_fitted, misfit = False, None
+        for part in parts:
+            try:
+                applied = self._applied(part)
+            except ValueError as error:
+                # A part without rows lacks the columns that a map has yet to make.
+                if part.blocks:
+                    raise
+                misfit = error
+            else:
+                has_fitted = True
+                yield applied
+        if misfit is not None and not has_fitted:
+            raise misfit
 
     def _applied(self, part: BlockList) -> BlockList:
         if not isinstance(blocks := part.blocks, PagedBlocks):

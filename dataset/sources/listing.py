@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import lru_cache, partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -158,10 +159,7 @@ def _consistent(storage: Storage, urls: list[str]) -> tuple[list[list[FileVersio
         if not markers:
             return found, markers
         counted = [[file for file in files if not _is_hidden(file.url, markers)] for files in found]
-        listed = {file.url for files in counted for file in files}
-        missing = [
-            url for root, marker in markers.items() for name in marker.files if (url := f"{root}/{name}") not in listed
-        ]
+        missing = _missing(markers, {file.url for files in counted for file in files})
         # A listing is no snapshot. One that lacks files is right only if no marker changed while it was made.
         if not missing or markers == earlier:
             _check_whole(urls, counted, markers, missing)
@@ -171,26 +169,42 @@ def _consistent(storage: Storage, urls: list[str]) -> tuple[list[list[FileVersio
 
 
 def _markers(storage: Storage, urls: set[str]) -> dict[str, Marker]:
-    nearest: dict[str, Marker | None] = {}
-    for folder in {url.rpartition("/")[0] for url in urls if mark_in(url)}:
-        # From the top, so that one read serves all the partitions.
-        for root in reversed(possible_roots(f"{folder}/")):
-            if root not in nearest:
-                nearest[root] = read_marker(storage, root)
-            if nearest[root]:
-                break
-    return {root: marker for root, marker in nearest.items() if marker}
+    read = lru_cache(None)(partial(read_marker, storage))
+    markers: dict[str, Marker] = {}
+    for url in filter(mark_in, urls):
+        # From the top, so that one read serves all the partitions. One of those may have been written by itself.
+        for root in reversed(possible_roots(url)):
+            if marker := read(root):
+                markers[root], name = marker, url[len(root) + 1 :]
+                if name in marker.files or marker.hides(name):
+                    break
+    return markers
+
+
+def _missing(markers: Mapping[str, Marker], listed: set[str]) -> list[str]:
+    """But for those of a partition that has been replaced by itself."""
+    finished = {root for root, marker in markers.items() if marker.request}
+    return [
+        url
+        for root, marker in markers.items()
+        for name in marker.files
+        if (url := f"{root}/{name}") not in listed
+        and not any(len(inner) > len(root) and inner in finished for inner in possible_roots(url))
+    ]
 
 
 def _is_hidden(url: str, markers: Mapping[str, Marker]) -> bool:
-    return any(url.startswith(f"{root}/") and marker.hides(url[len(root) + 1 :]) for root, marker in markers.items())
+    return any(markers[root].hides(url[len(root) + 1 :]) for root in possible_roots(url) if root in markers)
 
 
 def _check_whole(
     urls: list[str], found: list[list[FileVersion]], markers: Mapping[str, Marker], missing: list[str]
 ) -> None:
     for root, marker in markers.items():
-        if marker.request is None and not any(file.url.startswith(f"{root}/") for files in found for file in files):
+        is_new_partition = any(outer in markers for outer in possible_roots(f"{root}/")[1:])
+        if marker.request or (is_new_partition and any(found)):
+            continue
+        if not any(file.url.startswith(f"{root}/") for files in found for file in files):
             raise IncompleteOutputError(
                 f"A write to {public_url(root)} has not finished. Wait for it, or run it again if it was stopped."
             )

@@ -14,7 +14,7 @@ import pyarrow as pa
 from oncemap import paging
 from oncemap.cache.digest import key_of
 from oncemap.cache.pages import Page, Paged
-from oncemap.cache.storage import public_url
+from oncemap.cache.storage import FileVersion, public_url
 from oncemap.cache.storage.requests import overlapping
 from oncemap.cache.store import Cache
 from oncemap.cluster.progress import Progress
@@ -154,17 +154,24 @@ class ScanOp(Op):
         rows = 0
         with ledger.running():
             try:
-                yield (part := settler.content([]))
+                part = settler.content([])
                 for each in self._found(_kept_in(scans, _counted(self._checked(portions, results), ledger))):
                     self._streamed.extend([each.skipped] if each.skipped else [])
                     # The columns of earlier blocks stay, so that only those that first appear late are ever missing.
                     earlier = part.with_blocks([], pa.schema([(name, pa.null()) for name in part.kinds]))
                     part = settler.content([each])
                     rows += part.num_rows
-                    yield (part := part if part.kinds.keys() >= earlier.kinds.keys() else concatenate([earlier, part]))
+                    part = part if part.kinds.keys() >= earlier.kinds.keys() else concatenate([earlier, part])
+                    if part.kinds or part.blocks:
+                        yield part
+                if not (part.kinds or part.blocks):
+                    yield part
             finally:
                 stats = ledger.counted(StepStats(self._name, rows, len(scans), 0, 0, 0, 0, None))
                 ledger.finish(stats, (stored for scan in scans for stored in scan.objects()))
+
+    def source_files(self) -> Sequence[FileVersion]:
+        return [source.file for source in self.listing.sources]
 
     def reads_back(self, folder: str) -> bool:
         return self.listing.reads_back(folder)

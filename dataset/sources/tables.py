@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from oncemap.blocks import Block
 from oncemap.origin import Positions
-from oncemap.reader import Reader
+from oncemap.reader import Reader, seen_earlier
 from oncemap.refs import Ref
 from oncemap.sources.chunks import Chunk, LineError
 from oncemap.sources.format import Found, MalformedFileError, RowGroups, Scan, Source
@@ -85,6 +85,30 @@ class ColumnInPlace(Ref):
 
     def _details(self) -> object:
         return self._place, self._name
+
+    def read(self, reader: Reader, kind: pa.DataType) -> pa.ChunkedArray:
+        if not self._source.storage.is_remote and (column := seen_earlier(self, kind)) is not None:
+            # Opening it finds out whether it has changed since.
+            with self._source.storage.open(self._source.file):
+                return column
+        if (column := reader.fetched.pop(self.identity, None) or reader.prefetched(self)) is None:
+            reader.fetched |= self.fetch([self, *self._neighbours(reader)], reader)
+            column = reader.fetched.pop(self.identity)
+        try:
+            return conform_all(column.chunks, kind)
+        except pa.ArrowInvalid as error:
+            raise ValueError(
+                f"The column {self._name!r} of {self._source.url} cannot be read as {kind}, "
+                f"which it has to be to fit the other files: {error}"
+            ) from None
+
+    def _neighbours(self, reader: Reader) -> list[Ref]:
+        parts = (part for ref in reader.wanted if not reader.has(ref) for part in ref.walk())
+        return [p for p in parts if isinstance(p, ColumnInPlace) and p._place == self._place and not reader.has(p)]
+
+    @property
+    def fetch_group(self) -> object:
+        return self._place
 
     def slow_parts(self, reader: Reader) -> Iterable[Ref]:
         return () if reader.has(self) else (self,)

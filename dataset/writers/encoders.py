@@ -86,12 +86,29 @@ def write_parquet(schema: pa.Schema, tables: Iterable[pa.Table], file: IO[bytes]
         nbytes = 0
         for table in _in_runs(tables, ROW_GROUP_BYTES):
             group.append(_conformed(table, schema))
+            _check_fixed_lists(group[-1])
             nbytes += table.nbytes
             if nbytes >= ROW_GROUP_BYTES // 2:
                 writer.write_table(pa.concat_tables(group))
                 group, nbytes = [], 0
         if group:
             writer.write_table(pa.concat_tables(group))
+
+
+def _check_fixed_lists(table: pa.Table) -> None:
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if "fixed_size_list" in str(column.type) and any(map(_lacks_a_fixed_list, column.chunks)):
+            raise ValueError(
+                f"The column {name!r} has None for a list of fixed length, which Arrow cannot read back from Parquet. "
+                "Cast it to a List without a length, or use save_to_disk."
+            )
+
+
+def _lacks_a_fixed_list(array: pa.Array) -> bool:
+    if is_list(array.type):
+        is_fixed = pa.types.is_fixed_size_list(array.type)
+        return bool(is_fixed and array.null_count) or _lacks_a_fixed_list(array.flatten())
+    return pa.types.is_struct(array.type) and any(map(_lacks_a_fixed_list, array.flatten()))
 
 
 def write_arrow(schema: pa.Schema, tables: Iterable[pa.Table], file: IO[bytes]) -> None:

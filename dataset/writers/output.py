@@ -1,7 +1,7 @@
 """An output folder: the workers write its files under new names, which count once its marker says so."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
@@ -10,7 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from oncemap.cache.digest import key_of
-from oncemap.cache.storage import locate, public_url
+from oncemap.cache.storage import FileVersion, SourceChangedError, locate, public_url
 from oncemap.cache.storage.requests import at_once
 from oncemap.cache.store import Cache
 from oncemap.cluster.progress import Progress
@@ -23,6 +23,8 @@ from oncemap.sources.streams import extension_of
 from oncemap.writers import shards
 from oncemap.writers.encoders import Encoder, exported_schema
 from oncemap.writers.shards import Shard, ShardWriter
+
+_MAX_UNFINISHED = 64
 
 
 @dataclass(frozen=True)
@@ -65,17 +67,24 @@ class Output:
         )
         layout = (options.file_size, options.num_files, options.partition_by)
         self.request = key_of(content.identity, *kind.options, *[layout] * any(layout))
-        listed = {file.url: file.size for file in self.storage.find(self.root)}
-        if self.root in listed:
-            raise FileExistsError(f"{public_url(self.root)} is a file, but {kind.name} needs a folder.")
-        prefix = f"{self.root}/"
-        self._existing = {url.removeprefix(prefix): size for url, size in listed.items() if url.startswith(prefix)}
-        self._sources = {file.url.removeprefix(prefix) for file in content.files if file.url.startswith(prefix)}
-        self._marker = read_marker(self.storage, self.root) or Marker()
+        self._sources = self._by_name(node.source_files())
+        self._look()
         self.files = self._marker.files
-        self._edited = [name for name, size in self.files.items() if self._existing.get(name, size) != size]
-        self.is_finished = self._marker.request == self.request and self._existing.items() >= self.files.items()
+        sizes = {name: file.size for name, file in self._existing.items()}
+        self._edited = [name for name, size in self.files.items() if sizes.get(name, size) != size]
+        self.is_finished = self._marker.request == self.request and sizes.items() >= self.files.items()
         self._shards, self._mark = ([], "") if self.is_finished else self._plan()
+
+    def _by_name(self, files: Iterable[FileVersion]) -> dict[str, FileVersion]:
+        prefix = f"{self.root}/"
+        return {file.url.removeprefix(prefix): file for file in files if file.url.startswith(prefix)}
+
+    def _look(self) -> None:
+        listed = self.storage.find(self.root)
+        if any(file.url == self.root for file in listed):
+            raise FileExistsError(f"{public_url(self.root)} is a file, but {self._kind.name} needs a folder.")
+        self._existing = self._by_name(listed)
+        self._marker = read_marker(self.storage, self.root) or Marker()
 
     def _plan(self) -> tuple[list[Shard], str]:
         content, options, mark = self._content, self._options, self.request
@@ -111,12 +120,16 @@ class Output:
 
     def check(self) -> None:
         data = [name for name in self._others() if not self._marker.hides(name)] + self._edited
-        foreign = [name for name in data if not mark_in(name)]
-        if self._sources.intersection(foreign) and (unread := [name for name in foreign if name not in self._sources]):
+        read = [name for name in data if name in self._sources]
+        if read and (unread := [name for name in data if name not in self._sources]):
             raise FileExistsError(
                 f"{public_url(self.root)} holds this dataset's source, and also {unread[0]}, which would be lost. "
                 "Choose another folder."
             )
+        for source, now in ((self._sources[name], self._existing[name]) for name in read):
+            # Some filesystems write a time in one way in a listing, and in another for one file.
+            if now.stamp != source.stamp and not source.is_unversioned and self.storage.find(now.url) != [source]:
+                raise SourceChangedError.at(source.url)
         if nested := [name for name in data if not all("=" in folder for folder in name.split("/")[:-1])]:
             raise FileExistsError(
                 f"{public_url(self.root)}/{nested[0]} is in the way. Choose a folder without such files below it."
@@ -148,12 +161,8 @@ class Output:
                 Progress(self._kind.name, sum(shard.weight for shard in missing), " rows", settings.progress),
             )
             written |= {shard.name: names for shard, names in zip(missing, results, strict=True)}
-            if not is_remote and not all(self.storage.exists(f"{self.root}/{min(names)}") for names in results):
-                raise OSError(
-                    f"The workers wrote to {public_url(self.root)} on their own machines. "
-                    "Use a bucket or a shared mount."
-                )
         self.files = dict(sorted(file for files in written.values() for file in (files or {}).items()))
+        self._confirm()
 
     def _files_of(self, shard: Shard) -> dict[str, int] | None:
         """If an earlier run has written them all."""
@@ -161,15 +170,37 @@ class Output:
         if self._options.partition_by and shard.weight:
             names = (self._existing and self._settings.cache.get_record("blocks", _receipt(shard), list[str])) or None
         is_whole = names and all(name in self._existing and name not in self._edited for name in names)
-        return {name: self._existing[name] for name in names or ()} if is_whole else None
+        return {name: self._existing[name].size for name in names or ()} if is_whole else None
+
+    def _confirm(self) -> None:
+        """The folder may have changed meanwhile."""
+        earlier, request = self._existing, self._marker.request
+        self._look()
+        # What another program has put there since is not ours to remove.
+        self._existing = {name: file for name, file in self._existing.items() if name in earlier or mark_in(name)}
+        if not self._existing.keys() >= self.files.keys():
+            where = public_url(self.root)
+            raise OSError(
+                f"Another write to {where} has finished meanwhile, and removed files of this one."
+                if self._marker.request != request or self.storage.is_remote
+                else f"The workers wrote to {where} on their own machines. Use a bucket or a shared mount."
+            )
+        self._edited = []
+        self.check()
 
     def commit(self) -> None:
         others = tuple(self._others())
         if not self.is_finished or others:
-            schema = self.schema.serialize().to_pybytes()
+            # Those writes may still be adding files.
+            marks = tuple(mark for mark in self._marker.unfinished if mark != self._mark)[-_MAX_UNFINISHED:]
             self._set_marker(
                 Marker(
-                    request=self.request, files=self.files, options=self._kind.reading, schema=schema, replaced=others
+                    request=self.request,
+                    files=self.files,
+                    options=self._kind.reading,
+                    schema=self.schema.serialize().to_pybytes(),
+                    unfinished=marks,
+                    replaced=others,
                 )
             )
 

@@ -133,3 +133,30 @@ def test_a_stream_is_the_same_after_it_was_materialized(tmp_path):
 
 def test_huge_counts_are_lazy():
     assert list(Dataset.range(10**12).take(2)) == list(Dataset.range(3).repeat(10**9).take(2)) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        lambda ds: ds,
+        lambda ds: ds.skip(1).repeat(2),
+        lambda ds: ds.shuffle(seed=0, buffer_size=1),
+        lambda ds: oncemap.interleave_datasets([ds, ds]),
+        lambda ds: ds.rename_column("b", "c").filter(lambda row: row["a"] > 1).map(lambda row: {"b": row["c"]}),
+    ],
+)
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda ds: ds.select_columns("b"),
+        lambda ds: ds.remove_columns("b"),
+        lambda ds: ds.rename_column("b", "z"),
+        lambda ds: ds.batch(by_column="b"),
+    ],
+)
+def test_columns_of_a_stream_whose_first_parts_have_no_rows(tmp_path, before, change):
+    eager = in_files(tmp_path / "in", [], [{"a": 1, "b": 1}], [{"a": 2, "b": 2}, {"a": 3, "b": 2}])
+    stream = oncemap.load_dataset("json", data_files=f"{tmp_path}/in/*", split="train", streaming=True)
+    assert list(change(before(stream))) == list(change(before(eager.lazy()))) != []
+    with pytest.raises(ValueError, match="no column 'b'"):
+        list(change(before(stream).remove_columns("b")))

@@ -12,12 +12,10 @@ import pyarrow as pa
 from oncemap.cache.storage import LocalStorage
 from oncemap.cache.store import Cache
 from oncemap.reader import Reader
-from oncemap.refs import Ref
 from oncemap.sources import streams
 from oncemap.sources.format import Portion, RowGroups, Scan, Source
 from oncemap.sources.tables import ColumnInPlace, TableFormat, UnreadableError, joined, readable_as, schema_of
 from oncemap.values.buffers import empty_table
-from oncemap.values.convert import conform_all
 from oncemap.values.types import leaves
 
 _FILE_MAGIC = b"ARROW1"
@@ -26,21 +24,19 @@ _FILE_MAGIC = b"ARROW1"
 class ArrowColumn(ColumnInPlace):
     """In the batches between two byte offsets."""
 
-    def read(self, reader: Reader, kind: pa.DataType) -> pa.ChunkedArray:
-        return conform_all(reader.prefetched(self) or self._chunks(), kind)
-
-    def fetch(self, group: Sequence[Ref], reader: Reader) -> dict[str, list[pa.Array]]:
-        return {self.identity: self._chunks()}
-
-    def _chunks(self) -> list[pa.Array]:
+    def fetch(self, group: Sequence[Any], reader: Reader) -> dict[str, pa.ChunkedArray]:
         source, (_, start, stop) = self._source, self._place
         with source.storage.open(source.file), readable_as("Arrow", source), pa.memory_map(source.file.url) as file:
             schema = pa.ipc.open_stream(file).schema
             file.seek(start)
             messages = pa.ipc.MessageReader.open_stream(file.read_buffer(stop - start))
-            chunks = [pa.ipc.read_record_batch(message, schema).column(self._name) for message in messages]
-            # A copy, since the user may write to this file later.
-            return [pa.concat_arrays([chunk]) for chunk in chunks]
+            table = pa.Table.from_batches([pa.ipc.read_record_batch(message, schema) for message in messages], schema)
+            return {ref.identity: _copy_of(table[ref._name]) for ref in group}
+
+
+def _copy_of(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Since the user may write to the file later."""
+    return pa.chunked_array([pa.concat_arrays([chunk]) for chunk in column.chunks], column.type)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from oncemap.cache.storage.ranges import RangedFile
 from oncemap.cache.store import Cache
-from oncemap.reader import Reader, seen_earlier
+from oncemap.reader import Reader
 from oncemap.refs import Ref
 from oncemap.sources.chunks import Chunk, Placed
 from oncemap.sources.format import Portion, RowGroups, Scan, Source
@@ -26,7 +26,6 @@ from oncemap.sources.tables import (
     schema_of,
 )
 from oncemap.values.buffers import as_array
-from oncemap.values.convert import conform_all
 
 _MAX_FOOTERS = 32
 _LARGE_BYTES, _BATCH_BYTES = 32 << 20, 1 << 20
@@ -58,30 +57,6 @@ def _byte_ranges(parquet: Any, groups: range, names: Collection[str]) -> Iterato
 
 
 class ParquetColumn(ColumnInPlace):
-    def read(self, reader: Reader, kind: pa.DataType) -> pa.ChunkedArray:
-        if not self._source.storage.is_remote and (column := seen_earlier(self, kind)) is not None:
-            # Opening it finds out whether it has changed since.
-            with self._source.storage.open(self._source.file):
-                return column
-        if (column := reader.fetched.pop(self.identity, None) or reader.prefetched(self)) is None:
-            reader.fetched |= self.fetch([self, *self._neighbours(reader)], reader)
-            column = reader.fetched.pop(self.identity)
-        try:
-            return conform_all(column.chunks, kind)
-        except pa.ArrowInvalid as error:
-            raise ValueError(
-                f"The column {self._name!r} of {self._source.url} cannot be read as {kind}, "
-                f"which it has to be to fit the other files: {error}"
-            ) from None
-
-    def _neighbours(self, reader: Reader) -> list[Ref]:
-        parts = (part for ref in reader.wanted if not reader.has(ref) for part in ref.walk())
-        return [p for p in parts if isinstance(p, ParquetColumn) and p._place == self._place and not reader.has(p)]
-
-    @property
-    def fetch_group(self) -> object:
-        return self._place
-
     def fetch(self, group: Sequence[Any], reader: Reader) -> dict[str, pa.ChunkedArray]:
         wanted = {ref._name: ref for ref in group}
         with _opened(self._source) as (parquet, file):

@@ -4,12 +4,14 @@ import io
 import os
 import random
 from collections import Counter
+from functools import partial
 from itertools import islice
 
+import pyarrow as pa
 import pytest
 
 import oncemap
-from oncemap import Dataset, load_dataset
+from oncemap import Dataset, load_dataset, prefetch
 from oncemap.api import iterating
 from oncemap.cache.storage import SourceChangedError
 from oncemap.cluster import scheduler
@@ -150,3 +152,29 @@ def test_a_file_that_changed_after_it_was_looked_at_is_still_an_error(tmp_path):
     oncemap.configure(cache=tmp_path / "other")
     with pytest.raises(SourceChangedError):
         ds.map(lambda row: {"m": row["n"]})
+
+
+@pytest.fixture
+def repeated(tmp_path):
+    """A megabyte in each file, which its footer puts at a few thousand bytes."""
+    for number in range(FILES):
+        write_parquet(tmp_path / f"{number:02}.parquet", {"text": [str(number % 10) * 1000] * 1000})
+    return load_dataset("parquet", data_files=f"{tmp_path}/*.parquet", split="train")
+
+
+def test_repeated_text_is_not_read_far_ahead(repeated, monkeypatch):
+    monkeypatch.setattr(iterating, "prefetched", partial(prefetch.prefetched, max_bytes=1 << 20))
+    assert max(len(oncemap.reader.under_way(os.getpid())) for _ in repeated.iter(1000)) <= 3
+
+
+def test_repeated_text_gets_copies_for_random_reads(repeated, tmp_path, monkeypatch):
+    monkeypatch.setattr(oncemap.rows, "MAX_UNCOPIED_BYTES", 1 << 20)
+    assert all(repeated[at]["text"][0] == str(at // 1000 % 10) for at in range(0, len(repeated), 333))
+    assert list(tmp_path.glob("cache/v1/objects/*/*"))
+
+
+def test_an_arrow_block_is_opened_once_for_all_its_columns(tmp_path, monkeypatch):
+    Dataset.from_dict({name: [1] for name in "abcdef"}).save_to_disk(tmp_path / "saved")
+    ds, opened, memory_map = oncemap.load_from_disk(tmp_path / "saved"), [], pa.memory_map
+    monkeypatch.setattr(pa, "memory_map", lambda path: opened.append(path) or memory_map(path))
+    assert ds[0] == dict.fromkeys("abcdef", 1) and len(opened) == 1

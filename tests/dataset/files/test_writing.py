@@ -2,17 +2,20 @@ import datetime
 import json
 import os
 import shutil
+from contextlib import nullcontext
 from itertools import count
 
 import numpy as np
 import PIL.Image
+import pyarrow as pa
 import pytest
 
 import oncemap
-from oncemap import Dataset, DatasetDict, MalformedFileError, load_dataset, load_from_disk
+from oncemap import Dataset, DatasetDict, MalformedFileError, SourceChangedError, load_dataset, load_from_disk
 from oncemap.cache.storage import LocalStorage
 from support import write_parquet
 
+PAIR = pa.list_(pa.float32(), 2)
 WRITERS = ["write_parquet", "write_json", "write_csv", "write_tfrecord"]
 
 
@@ -248,3 +251,63 @@ def test_an_output_within_its_source_does_not_feed_on_itself(tmp_path, monkeypat
     assert job(data_files="data/*.parquet") == [1]
     # Where it is asked for, that is appending.
     assert job(data_files=["data/clean", "data/*.parquet"]) == [1, 1]
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_writing_over_the_source_loses_nothing_that_was_not_read(tmp_path, streaming):
+    def own(pattern):
+        ds = load_dataset("json", data_files=f"{out}/{pattern}", split="train", streaming=streaming)
+        ds = ds.map(lambda row: {"n": -row["n"]})
+        ds.to_list()
+        return ds
+
+    first, _ = numbers(0, 4).write_json(out := tmp_path / "out", partition_by="kind")
+    with pytest.raises(FileExistsError, match=r"kind=01/part-.*, which would be lost"):
+        own("kind=00/*").write_json(out, overwrite=True)
+    ds = own("*/*")
+    with open(first, "a") as file:
+        file.write('{"n": 9}\n')
+    with pytest.raises(SourceChangedError):
+        ds.write_json(out, overwrite=True)
+    assert sorted(loaded(out)["n"]) == [0, 1, 2, 3, 9]
+
+
+@pytest.mark.parametrize(("turn", "overwrite"), [(1, True), (1, False), (3, True)])
+def test_of_two_overlapping_writes_one_output_stays(tmp_path, monkeypatch, turn, overwrite):
+    create, parts, out = LocalStorage.create, [], tmp_path / "out"
+
+    def interrupted(storage, url):
+        parts.extend([url] * ("part-" in url))
+        if "part-" in url and len(parts) == turn:
+            numbers(20, 21).write_json(out)
+        return create(storage, url)
+
+    monkeypatch.setattr(LocalStorage, "create", interrupted)
+    is_kept = turn == 1 and overwrite
+    with nullcontext() if is_kept else pytest.raises(OSError, match="Another write" if overwrite else "other data"):
+        numbers(0, 5).write_json(out, file_size=1, overwrite=overwrite)
+    assert loaded(out)["n"] == (list(range(5)) if is_kept else [20])
+
+
+def test_a_partition_is_added_or_replaced_by_itself(tmp_path):
+    def table():
+        return sorted((row["day"], row["x"]) for row in loaded(out))
+
+    Dataset.from_dict({"day": ["a", "b"], "x": [1.0, 2.0]}).write_json(out := tmp_path / "out", partition_by="day")
+    broken = oncemap.concatenate_datasets([Dataset.from_dict({"x": [x]}) for x in (3.0, np.nan)])
+    for day in "ac":
+        with pytest.raises(ValueError, match="NaN"):
+            broken.write_json(out / f"day={day}", file_size=1, overwrite=True)
+    assert table() == [("a", 1.0), ("b", 2.0)]
+    for day in "ac":
+        broken.take(1).write_json(out / f"day={day}", overwrite=True)
+    assert table() == [("a", 3.0), ("b", 2.0), ("c", 3.0)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "gap"),
+    [(PAIR, None), (pa.list_(PAIR), [None]), (pa.struct({"pair": PAIR}), None)],
+)
+def test_a_missing_list_of_fixed_length_is_refused_for_parquet(tmp_path, kind, gap):
+    with pytest.raises(ValueError, match="'x' has None for a list of fixed length"):
+        Dataset.from_arrow(pa.table({"x": pa.array([gap], kind)})).write_parquet(tmp_path / "out")
