@@ -21,7 +21,7 @@ def reduce_special(value: Any) -> Reduction | None:
     if names[0] in _NEW_LOCKS:
         return _new_lock, (names[0],)
     if names[0] == "functools._lru_cache_wrapper" and not is_library_name(value):
-        return _memoise, (value.__wrapped__, value.cache_parameters())
+        return _memoise, (value.__wrapped__, value.cache_parameters(), rules.settings_in(value))
     if any(name in rules.PROGRESS_BARS for name in names):
         return _silent_progress_bar, ()
     if any(name in rules.LOCKS for name in names):
@@ -77,8 +77,8 @@ def _new_lock(kind: str) -> Any:
     return _NEW_LOCKS[kind]()
 
 
-def _memoise(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
-    return functools.lru_cache(**parameters)(function)
+def _memoise(function: Callable[..., Any], parameters: dict[str, Any], settings: tuple[Any, ...]) -> Any:
+    return functools.lru_cache(**parameters)(functools.wraps(function)(lambda: settings[0]) if settings else function)
 
 
 def _silent_progress_bar() -> Any:

@@ -12,6 +12,7 @@ from pkgutil import resolve_name
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 from urllib.parse import unquote, urlsplit
+from weakref import WeakSet
 
 from oncemap.cache.fingerprint.origins import is_library_file
 from oncemap.cache.inputs import ALL_NAMES, Input, InputKind, observe
@@ -39,6 +40,7 @@ _CALLERS = ("oncemap.steps.", "oncemap.sources.generator")
 _GO_BETWEENS = ("os", "posixpath", "genericpath", "glob", "pathlib", "collections.abc", "_collections_abc")
 
 _running: dict[int, "Watcher"] = {}  # by thread
+_started_by_functions = WeakSet[threading.Thread]()
 _patching = threading.RLock()
 
 
@@ -101,6 +103,8 @@ class Watcher:
         with _patching, ExitStack() as stack:
             for spy in spies:
                 stack.enter_context(_spying(*spy))
+            if self.looks_around:
+                stack.enter_context(_noting_threads())
             yield
 
     def keep_inputs(self) -> None:
@@ -158,6 +162,8 @@ def _portable(path: str) -> str:
 def _report(frame: FrameType, kind: InputKind, name: Any, flags: int = 0) -> None:
     if isinstance(name, str | bytes | os.PathLike):
         stack = _stack_from(frame)
+        # pkgutil has a module's loader read its data.
+        stack = stack[1:] if [each.f_code.co_name for each in stack[:2]] == ["get_data"] * 2 else stack
         if not any(_MACHINERY.fullmatch(module) and module != __name__ for module in map(_module_of, stack)):
             _tell(stack, kind, os.fsdecode(name), flags)
 
@@ -174,10 +180,16 @@ def _stack_from(frame: FrameType | None) -> list[FrameType]:
     return stack
 
 
-def _tell(stack: list[FrameType], kind: InputKind, name: str, flags: int = 0) -> None:
-    # Threads that the function starts are known by its code on their stack.
+def _watchers_of(stack: list[FrameType]) -> list[Watcher]:
     watchers = [_running.get(threading.get_ident()), *(frame.f_globals.get(WATCHER_GLOBAL) for frame in stack)]
     if watcher := next(filter(None, watchers), None):
+        return [watcher]
+    # A pool's thread may outlive the function that started it, and serve the next.
+    return list(_running.values()) if threading.current_thread() in _started_by_functions else []
+
+
+def _tell(stack: list[FrameType], kind: InputKind, name: str, flags: int = 0) -> None:
+    for watcher in _watchers_of(stack):
         callers = [frame.f_code for frame in stack]
         lasting = any(code in watcher.memoising or code.co_filename.endswith("linecache.py") for code in callers)
         watcher.note(kind, name, lasting, flags)
@@ -212,7 +224,7 @@ def _spying(owner: Any, attribute: str, kind: InputKind, argument: int | str) ->
         while frame is not None and _is_go_between(_module_of(frame)):
             frame = frame.f_back
         if frame is not None and WATCHER_GLOBAL in frame.f_globals:
-            for name in [argument] if isinstance(argument, str) else args[argument : argument + 1]:
+            for name in [argument] if isinstance(argument, str) else (*args, *kwargs.values())[argument : argument + 1]:
                 # What a reader gets may be the content, or a model's name on a hub.
                 if kind != "file" or (isinstance(name, str | os.PathLike) and _exists(name)):
                     _report(frame, "listing" if kind == "file" and os.path.isdir(name) else kind, name)
@@ -223,6 +235,24 @@ def _spying(owner: Any, attribute: str, kind: InputKind, argument: int | str) ->
         yield
     finally:
         setattr(owner, attribute, original)
+
+
+@contextmanager
+def _noting_threads() -> Iterator[None]:
+    """A pool may be given a library's function, and then has none of the user's code on its stack."""
+    original: Any = threading.Thread.start
+
+    def start(thread: threading.Thread) -> None:
+        stack = _stack_from(sys._getframe(1))
+        if _watchers_of(stack) and not any(_module_of(frame).startswith("oncemap.") for frame in stack):
+            _started_by_functions.add(thread)
+        original(thread)
+
+    threading.Thread.start = start  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        threading.Thread.start = original  # type: ignore[method-assign]
 
 
 def _exists(name: Any) -> bool:

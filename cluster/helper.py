@@ -1,5 +1,6 @@
 """A helper process: it does the tasks of one job at a time, and ends with the program that started it."""
 
+import logging
 import os
 import pickle
 import sys
@@ -7,11 +8,14 @@ import threading
 import time
 from contextlib import suppress
 from importlib import import_module
+from logging.handlers import QueueHandler
 from multiprocessing.connection import Connection
+from queue import SimpleQueue
 
 from oncemap.cluster.task import run_in_worker
 
 IDLE_SECONDS = 30.0  # It ends after so long without a job.
+_PLAIN = (type(None), int, float, str)
 
 
 def serve(descriptor: int, driver: int) -> None:
@@ -24,8 +28,13 @@ def serve(descriptor: int, driver: int) -> None:
 
 
 def _serve_job(connection: Connection) -> None:
-    surroundings, libraries = connection.recv()
+    surroundings, libraries, log_levels, disabled_level = connection.recv()
     surroundings.adopt()
+    records = SimpleQueue[logging.LogRecord]()
+    logging.root.handlers = [QueueHandler(records)]
+    logging.disable(disabled_level)
+    for name, level in log_levels.items():
+        logging.getLogger(name).setLevel(level)
     try:
         for name in libraries:
             import_module(name)
@@ -39,7 +48,12 @@ def _serve_job(connection: Connection) -> None:
     while (task := connection.recv()) is not None:
         report = run_in_worker(lambda: worker, task, surroundings)
         sys.stdout.flush()
-        connection.send(report)
+        connection.send((report, [_portable(records.get()) for _ in range(records.qsize())]))
+
+
+def _portable(record: logging.LogRecord) -> dict[str, object]:
+    """What was passed as `extra` may not pickle."""
+    return {name: value if isinstance(value, _PLAIN) else str(value) for name, value in vars(record).items()}
 
 
 def _end_with(driver: int) -> None:

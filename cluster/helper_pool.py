@@ -5,6 +5,7 @@ user's script again.
 """
 
 import atexit
+import logging
 import os
 import pickle
 import signal
@@ -53,11 +54,13 @@ class _Helper:
 
         def send() -> None:
             with suppress(OSError):
-                self.connection.send((surroundings, libraries))
+                self.connection.send((surroundings, libraries, log_levels, logging.root.manager.disable))
                 self.connection.send_bytes(shipment)
 
         surroundings = surroundings_for((), is_embedded=True)
         libraries = [name for name in _SLOW_IMPORTS if name in sys.modules]
+        loggers = {**logging.root.manager.loggerDict, "": logging.root}
+        log_levels = {name: each.level for name, each in loggers.items() if isinstance(each, logging.Logger)}
         # It reads nothing until it has started.
         threading.Thread(target=send, daemon=True).start()
 
@@ -168,13 +171,15 @@ class HelperPool:
         if (helper := next((each for each in handles if each.connection in answered), None)) is None:
             return None
         try:
-            report = helper.connection.recv()
+            report, logged = helper.connection.recv()
             self._free.append(helper)
         except (EOFError, OSError):
             helper.end()
             error = WorkerError(f"A worker process died, with exit code {helper.process.returncode}.")
-            report = Report([], 0, Failure.of(error), lost="process")
+            report, logged = Report([], 0, Failure.of(error), lost="process"), []
         self._busy.remove(helper)
+        for record in map(logging.makeLogRecord, logged):
+            logging.getLogger(record.name).handle(record)
         return helper, report
 
     def close(self, handles: Sequence[Any]) -> None:

@@ -1,9 +1,10 @@
 """Gives a worker what it would have inherited, had the driver started it just now."""
 
+import decimal
 import os
 import sys
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # Ray sets these for each worker.
 _GPUS = "CUDA_VISIBLE_DEVICES"
@@ -15,6 +16,8 @@ _replaced_variables: dict[str, str | None] = {}
 
 class Surroundings(NamedTuple):
     variables: dict[str, str]
+    recursion_limit: int
+    decimal_context: dict[str, Any]
     directory: str | None = None  # These two only where the workers are the driver's own.
     import_path: list[str] | None = None
 
@@ -22,6 +25,8 @@ class Surroundings(NamedTuple):
         if _adopted[:1] == [self]:
             return
         _adopted[:] = [self]
+        sys.setrecursionlimit(self.recursion_limit)
+        decimal.setcontext(decimal.Context(**self.decimal_context))
         for name, value in _replaced_variables.items():
             _set_variable(name, value)
         _replaced_variables.clear()
@@ -37,10 +42,14 @@ class Surroundings(NamedTuple):
 
 
 def surroundings_for(variables: Collection[str], is_embedded: bool) -> Surroundings:
+    context = decimal.getcontext()
+    rules = {name: getattr(context, name) for name in ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")}
+    settings = sys.getrecursionlimit(), rules | {"traps": [signal for signal, is_on in context.traps.items() if is_on]}
     if not is_embedded:
-        return Surroundings({name: value for name, value in os.environ.items() if name in variables and name != _GPUS})
+        named = {name: value for name, value in os.environ.items() if name in variables and name != _GPUS}
+        return Surroundings(named, *settings)
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", _GPUS))}
-    return Surroundings(inherited, os.getcwd(), sys.path)
+    return Surroundings(inherited, *settings, os.getcwd(), sys.path)
 
 
 def _set_variable(name: str, value: str | None) -> None:

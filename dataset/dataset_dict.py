@@ -9,6 +9,7 @@ from typing import Any
 
 from oncemap.dataset import Dataset
 from oncemap.settings import PathLike, Settings
+from oncemap.steps.relay import across_splits
 from oncemap.writers.output import WriteOptions
 from oncemap.writers.saving import save_splits
 
@@ -32,7 +33,8 @@ class DatasetDict(dict[str, Dataset]):
 
         def for_each(*args: Any, **options: Any) -> "DatasetDict | None":
             options.pop("cache_file_names", None)
-            results = {split: getattr(dataset, name)(*args, **options) for split, dataset in self.items()}
+            with across_splits():
+                results = {split: getattr(dataset, name)(*args, **options) for split, dataset in self.items()}
             return None if name in _IN_PLACE else DatasetDict(results)
 
         return for_each
@@ -45,9 +47,10 @@ class DatasetDict(dict[str, Dataset]):
     ) -> "DatasetDict":
         """With `with_split`, the function also gets the split's name, as its last positional argument."""
         results = DatasetDict()
-        for split, dataset in self.items():
-            options["cache_file_name"] = (cache_file_names or {}).get(split)
-            results[split] = dataset.map(_WithSplit(function, split) if with_split else function, *args, **options)
+        with across_splits():
+            for split, dataset in self.items():
+                options["cache_file_name"] = (cache_file_names or {}).get(split)
+                results[split] = dataset.map(_WithSplit(function, split) if with_split else function, *args, **options)
         return results
 
     def shuffle(self, seeds: Any = None, seed: Any = None, generators: Any = None, **options: Any) -> "DatasetDict":

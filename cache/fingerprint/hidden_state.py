@@ -4,7 +4,7 @@ Memos and counters that nobody reads are harmless. A set of rows seen so far, or
 row's result depend on the rows before it.
 """
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -36,6 +36,7 @@ _MAX_COMPARED_ITEMS = 64
 _CONSTRUCTORS = ("__init__", "__new__", "__post_init__", "__setstate__", "__init_subclass__")
 _ATTRIBUTE_TESTS = (("LOAD_GLOBAL", "hasattr"), ("LOAD_GLOBAL", "getattr"))
 _FIRST_IN_PLACE_OPERATOR = 13
+_ADDITIONS = (0, 10, 13, 23)  # +, -, += and -=
 
 
 class _How(Enum):
@@ -97,12 +98,17 @@ class Tripwire:
 
     def __init__(self, mutables: Sequence[tuple[str, Any]], expected: Collection[str]) -> None:
         self._expected = expected
-        # A defaultdict grows when it is only read.
-        watched = [(name, value) for name, value in mutables if name not in expected and type(value) is not defaultdict]
-        self._before = [(name, value, self._outline(value)) for name, value in watched]
+        self._before = [(name, value, self._outline(value)) for name, value in mutables if name not in expected]
 
     def changed(self) -> list[str]:
-        return [name for name, value, before in self._before if not _is_same(before, self._outline(value, before))]
+        return [name for name, value, before in self._before if self._differs(value, before)]
+
+    def _differs(self, value: Any, before: tuple[int, Any]) -> bool:
+        if type(value) is not defaultdict:
+            return not _is_same(before, self._outline(value, before))
+        # It grows when it is only read, but then by values that stay empty.
+        added = islice(reversed(value.values()), min(max(len(value) - before[0], 0), _MAX_COMPARED_ITEMS))
+        return value.default_factory in (*_CONTAINERS, int, Counter) and any(map(bool, added))
 
     def _outline(self, value: Any, before: tuple[int, Any] | None = None) -> tuple[int, Any]:
         if not isinstance(value, _CONTAINERS):
@@ -182,6 +188,10 @@ def _is_in_place(op: Op) -> bool:
     return op.name == "BINARY_OP" and op.arg >= _FIRST_IN_PLACE_OPERATOR
 
 
+def _is_sum(op: Op) -> bool:
+    return op.name == "BINARY_OP" and op.arg in _ADDITIONS
+
+
 def _is_none_test(ops: Sequence[Op]) -> bool:
     return ops[0][:2] == ("LOAD_CONST", None) and ops[-1].name == "IS_OP"
 
@@ -196,7 +206,7 @@ def _classify(ops: Sequence[Op], at: int, value: Any) -> list[_How]:
             return [_How.CHANGE, _How.READ]
         if op.arg == "setdefault":
             return [_How.PUT, _How.FETCH]
-        return [_How.FETCH if op.arg == "get" else _How.READ]
+        return [_how_fetched(ops, at) if op.arg == "get" else _How.READ]
     if op.name == "CONTAINS_OP":
         return [_How.CONTAINS]
     if op.name in ("TO_BOOL", "UNARY_NOT") or "JUMP" in op.name or _is_none_test(ops[at : at + 2]):
@@ -220,6 +230,18 @@ def _classify(ops: Sequence[Op], at: int, value: Any) -> list[_How]:
         if depth < 1:
             break
     return [_How.READ]
+
+
+def _how_fetched(ops: Sequence[Op], at: int) -> _How:
+    """`if seen.get(key):` has no use for the value."""
+    depth = 0
+    for index in range(at + 1, len(ops) - 1):
+        depth += ops[index].effect
+        if ops[index].name == "CALL" and depth < 0:
+            after = ops[index + 1 : index + 3]
+            is_test = after[0].name.startswith(("TO_BOOL", "UNARY_NOT", "POP_JUMP")) or _is_none_test(after)
+            return _How.CONTAINS if is_test else _How.FETCH
+    return _How.FETCH
 
 
 def _is_scratch(uses: list[_Use]) -> bool:
@@ -250,6 +272,9 @@ def _can_skip(guard: _Use, write: _Use) -> bool:
         return False
     between = write.scope.ops[guard.at : write.at]
     if (at := next((at for at, op in enumerate(between) if op.is_jump), None)) is not None:
+        # A memo asks whether a value is there, and not how large it is.
+        if guard.how is _How.FETCH and between[at - 1].name == "COMPARE_OP" and any(map(_is_sum, between)):
+            return False
         if between[at].arg > write.at:
             return True
         if _jumps_if_set(between[at - 1], between[at]):

@@ -3,10 +3,13 @@
 import os
 import sys
 from collections.abc import Callable
+from enum import Enum
+from pathlib import PurePath
 from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
 
-from oncemap.cache.fingerprint.origins import is_library_name
+from oncemap.cache.fingerprint.code import parameter_names
+from oncemap.cache.fingerprint.origins import is_library_name, library_version
 
 T = TypeVar("T")
 Essence = tuple[Any, ...]
@@ -37,6 +40,8 @@ _REGISTERED: dict[type, Callable[[Any], object]] = {}
 # Their state never decides a row.
 LOCKS = ("_thread.lock", "_thread.RLock", "threading.Condition", "threading.Semaphore", "threading.Event")
 PROGRESS_BARS = ("tqdm.std.tqdm",)
+_SETTING_TYPES = (type(None), int, float, str, bytes, PurePath, Enum)
+_MAX_SETTINGS = 1000
 
 
 def register_fingerprint(kind: type[T], describe: Callable[[T], object]) -> None:
@@ -129,7 +134,29 @@ def _single_dispatch(function: Any) -> Essence | None:
 def _memoised(wrapper: Any) -> Essence:
     if is_library_name(wrapper):
         return (Named(wrapper.__module__, wrapper.__qualname__),)
-    return (wrapper.__wrapped__,)
+    return (wrapper.__wrapped__, *settings_in(wrapper))
+
+
+def settings_in(wrapper: Any) -> tuple[Any, ...]:
+    """What a getter under `functools.cache` holds, if that is settings, which the program may have changed since."""
+    code = getattr(wrapper.__wrapped__, "__code__", None)
+    if code is None or parameter_names(code) or not wrapper.cache_info().currsize:
+        return ()
+    members = [settings := wrapper()]
+    for member in members:
+        if isinstance(member, dict | list | set | tuple) and len(members) + len(member) <= _MAX_SETTINGS:
+            members += member.values() if isinstance(member, dict) else member
+        elif not isinstance(member, _SETTING_TYPES):
+            if not _is_record(member):
+                return ()
+            members.append(vars(member))
+    return () if isinstance(settings, _SETTING_TYPES) else (settings,)
+
+
+def _is_record(value: Any) -> bool:
+    kind = type(value)
+    is_plain = kind.__module__ in ("types", "argparse") and kind.__name__.endswith("Namespace")
+    return hasattr(value, "__dict__") and (is_plain or not library_version(kind.__module__))
 
 
 @rule("builtins.staticmethod", "builtins.classmethod")

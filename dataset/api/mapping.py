@@ -117,7 +117,7 @@ class MappingRows(ChangingColumns):
         columns = None if input_columns is None else names_of(input_columns)
         plan = RowwisePlan("map", with_indices, with_rank, columns, batched, batch_size, assembly=assembly)
         options = RunOptions(
-            num_proc if num_parallel_calls is None else limit_of(num_parallel_calls),
+            _one_for_zero(num_proc) if num_parallel_calls is None else limit_of(num_parallel_calls),
             desc,
             keep_in_memory,
             load_from_cache_file is not False,
@@ -177,7 +177,7 @@ class MappingRows(ChangingColumns):
         columns = None if input_columns is None else names_of(input_columns)
         plan = RowwisePlan("filter", with_indices, with_rank, columns, batched, batch_size)
         options = RunOptions(
-            num_proc,
+            _one_for_zero(num_proc),
             desc,
             keep_in_memory,
             load_from_cache_file is not False,
@@ -258,6 +258,11 @@ def method_of(transform: Any, name: str) -> tuple[Any, str]:
 
 def limit_of(num_parallel_calls: int | None) -> int | None:
     return None if num_parallel_calls == -1 else num_parallel_calls
+
+
+def _one_for_zero(num_proc: int | None) -> int | None:
+    """To `datasets`, that is the main process alone."""
+    return 1 if num_proc == 0 else num_proc
 
 
 def _change_nothing(*args: object, **kwargs: object) -> dict[str, Any]:

@@ -26,9 +26,10 @@ if TYPE_CHECKING:
 
 _LOOKING_AROUND = frozenset(
     """environ getenv expandvars exists lexists isfile isdir islink is_file is_dir is_symlink access getsize stat lstat
-    glob iglob rglob abspath absolute realpath resolve getcwd cwd readlink""".split()  # noqa: SIM905
+    glob iglob rglob abspath absolute realpath resolve getcwd cwd readlink
+    threading concurrent asyncio multiprocessing joblib""".split()  # noqa: SIM905
 )
-_READER = re.compile(r"[\w.]+\.(\w*(read|load)(?!s$)\w*|scan_\w+|open\w*|memory_map|input_stream)")
+_READER = re.compile(r"[\w.]+\.(\w*(read|load)(?!s$)\w*|scan_\w+|open\w*|memory_map|input_stream|info)")
 _MAX_PATH_LENGTH = 1024
 
 
@@ -119,7 +120,7 @@ class StudiedFunction:
             if isinstance(dependency, type(os)):
                 self._extras.append(dependency)
         if random_states is None:
-            random_states = randomness.take_states(own.library_names) if version is None else {}
+            random_states = randomness.take_states(own, self.name, bool(models)) if version is None else {}
         self.random_states = random_states
         self.parts |= {f"the state of {name}": Part(digest) for name, digest in random_states.items()}
         self.key = key_of(identities, random_states)
@@ -151,6 +152,12 @@ class StudiedFunction:
     def freeze(self, guards_state: bool) -> None:
         """Keeps the snapshot, for a step that runs later."""
         self._frozen = self.ship(guards_state)
+
+    def shipped_as(self, wrap: Callable[["ShippedFunction"], "ShippedFunction"]) -> "StudiedFunction":
+        twin = object.__new__(type(self))
+        shipped, classes = self.ship(guards_state=False)
+        vars(twin).update(vars(self), _frozen=(wrap(shipped), classes))
+        return twin
 
     def ship(self, guards_state: bool) -> tuple["ShippedFunction", list[type]]:
         """The frozen copy, and the user's classes that it has copies of."""
@@ -239,6 +246,10 @@ class ShippedFunction:
     generators: tuple[str, ...]
     guards_state: bool
     readers: tuple[str, ...]
+
+    @property
+    def uses_libraries(self) -> bool:
+        return not set(self.libraries.values()) <= {PYTHON}
 
     def load(self) -> LoadedFunction:
         from oncemap.cache.snapshot import load_snapshot

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -20,13 +21,15 @@ from oncemap.steps.forerunners import forget_forerunners
 from oncemap.steps.function import StudiedFunction, UnseenStateError
 from oncemap.steps.fused import FusedRun, Stage
 from oncemap.steps.ledger import Ledger
+from oncemap.steps.relay import Relay, Relayed, relay_of
 from oncemap.steps.runner import placement_of, run_step
 from oncemap.steps.step import RunOptions, Step
 from oncemap.steps.worker import StepJob
 
 _CARRIES = (
     "{step} carries {names} from one row to the next, so it runs in one process, in order, and is cached only as a "
-    "whole. Pass stateful=True to confirm that, or stateful=False if no row's result depends on earlier rows."
+    "whole. It runs on a copy, so your own stays as it is. "
+    "Pass stateful=True to confirm that, or stateful=False if no row's result depends on earlier rows."
 )
 _DISCARDS = (
     "{step} changes {names}, but runs on a copy, so your own stays as it is. Return such values as a column, or "
@@ -87,6 +90,9 @@ class StepOp(Op):
         self._is_current = True  # Whether the function may be taken to be as it was studied.
         step = plan(function)
         is_sequential = bool(function.state.carried) if work.stateful is None else work.stateful
+        is_relayed = work.function is not None and not (is_lazy or settings.is_nested or work.options.is_pooled)
+        self._relay = relay_of(work.function) if is_relayed else None
+        self._split: int | None = None
         options = replace(work.options, min_run_rows=min(step.options.min_run_rows, work.options.max_run_rows))
         self._step = replace(
             step,
@@ -127,17 +133,31 @@ class StepOp(Op):
         return self._function
 
     def run(self, parents: Sequence[Node], repairing: bool) -> Made:
-        source = parents[0].content
-        keys = parents[0].step_keys()
         function = self._checked_function()
+        if self._relay is not None and self._split is None and parents[0].content.blocks:
+            self._join(self._relay, function, parents[0])
         try:
-            made = run_step(self._step, function, source, self._settings, keys, repairing)
+            made = self._run(function, parents[0], repairing)
         except UnseenStateError as error:
             self._warn(_CARRIES, error.args)
             self._step = replace(self._step, is_sequential=True, guards_state=False)
-            made = run_step(self._step, function, source, self._settings, keys, repairing)
+            made = self._run(function, parents[0], repairing)
         self._step = replace(self._step, options=replace(self._step.options, reuse=not self._settings.is_nested))
         return made
+
+    def _join(self, relay: Relay, function: StudiedFunction, parent: Node) -> None:
+        def rerun() -> None:
+            self._step = replace(self._step, is_sequential=True, guards_state=False)
+            self._run(function, parent, repairing=True)
+
+        self._split, self._step = len(relay.reruns), replace(self._step, follows=tuple(relay.inputs))
+        relay.inputs.append(parent.content.identity)
+        relay.reruns.append(rerun)
+
+    def _run(self, function: StudiedFunction, parent: Node, repairing: bool) -> Made:
+        if self._relay is not None and self._split is not None and self._step.is_sequential:
+            function = function.shipped_as(partial(Relayed.of, self._relay, self._split))
+        return run_step(self._step, function, parent.content, self._settings, parent.step_keys(), repairing)
 
     def stream(self, parents: Sequence[Node], in_pieces: bool) -> Stream:
         ops, upstream = [self], parents[0]
@@ -203,7 +223,7 @@ class StepOp(Op):
         """Another process gets the snapshot. Without one it fails where this one would."""
         with suppress(MissingObjectError):
             self.freeze()
-        return {**vars(self), "_work": Work(), "_is_current": False}
+        return {**vars(self), "_work": Work(), "_is_current": False, "_relay": None}
 
     def _warn(self, message: str, names: Sequence[str]) -> None:
         warn(message.format(step=self._step.name, names=", ".join(f"`{name}`" for name in dict.fromkeys(names))))

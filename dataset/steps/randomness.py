@@ -6,12 +6,16 @@ it. So a seeded program gives the same rows anywhere, and an unseeded one new ro
 
 import re
 import struct
-from collections.abc import Callable, Collection, Iterator
+import sys
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from oncemap.cache.fingerprint import fingerprint
+from oncemap.cache.fingerprint import Fingerprint, fingerprint
+from oncemap.cache.fingerprint.bindings import cells, content_of
+from oncemap.cache.fingerprint.bytecode import scopes
 
 _DRAWS = {
     "random": re.compile(r"random(\.(?!Random|SystemRandom)\w+.*)?"),
@@ -19,6 +23,9 @@ _DRAWS = {
     "torch": re.compile(r"torch\.(rand(n|int|perm)?(_like)?|bernoulli|multinomial|normal|poisson|manual_seed)"),
 }
 _SEEDS = ("random.seed", "numpy.random.seed", "torch.manual_seed")
+_SEEDING = "a call of seed"
+_LOADS = ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_DEREF")
+_ENTRY_METHODS = ("__call__", "map", "map_with_index", "random_map", "flat_map", "filter")
 _FRESH_ENTROPY = re.compile(
     r"uuid\.uuid[147]|secrets\..*|os\.urandom|posix\.urandom|random\.(System)?Random|"
     r"numpy\.random\.(\w+\.)?(default_rng|RandomState)"
@@ -29,7 +36,7 @@ class _Generator(NamedTuple):
     get_state: Callable[[], Any]
     set_state: Callable[[Any], object]
     seed: Callable[[int, int], object]  # from a 64-bit stream number and a row index
-    draw: Callable[[], object]
+    draw: Callable[[], Any]
 
 
 def _generator(name: str) -> _Generator:
@@ -61,31 +68,83 @@ def uses_fresh_entropy(library_names: Collection[str]) -> bool:
     return any(map(_FRESH_ENTROPY.fullmatch, library_names))
 
 
-def take_states(library_names: Collection[str]) -> dict[str, str]:
+def take_states(found: Fingerprint, entry: str, is_model: bool) -> dict[str, str]:
     """Digests the states that decide the draws, and moves them on, so that the next step draws otherwise."""
     digests = {}
-    for name in generators_used(library_names):
+    for name in generators_used(found.library_names):
+        names_seed = any(seed in found.library_names and seed.startswith(name) for seed in _SEEDS)
         # A function that seeds the generator itself does not depend on its state.
-        if not any(seed in library_names and seed.startswith(name) for seed in _SEEDS):
+        if not (names_seed and _always_seeds(found.functions, {entry, *_ENTRY_METHODS, *["__init__"] * is_model})):
             generator = _generator(name)
             digests[name] = fingerprint(generator.get_state())
             generator.draw()
     return digests
 
 
+def _always_seeds(functions: Sequence[FunctionType], entry_methods: set[str]) -> bool:
+    """Whether a call comes to a seeding, by itself or through helpers, with no condition on the way."""
+    named = {
+        each: {op.arg for scope in scopes(each.__code__) for op in scope.ops if op.name in _LOADS} for each in functions
+    }
+    seeders, certain = {_SEEDING}, {each: set(_certainly_used(each)) for each in functions}
+    while more := {each.__name__ for each, names in certain.items() if names & seeders} - seeders:
+        seeders |= more
+
+    def is_entry(function: FunctionType) -> bool:
+        is_method = "." in function.__qualname__.rpartition("<locals>.")[2]
+        is_helper = any(function.__name__ in names for other, names in named.items() if other is not function)
+        return function.__name__ in entry_methods if is_method else not is_helper
+
+    return any(is_entry(function) and certain[function] & seeders for function in functions)
+
+
+def _certainly_used(function: FunctionType) -> Iterator[str]:
+    """The names that no branch skips."""
+    known = function.__globals__ | {name: content_of(cell) for name, cell in cells(function).items()}
+    for scope in scopes(function.__code__):
+        skipped_until = 0
+        for at, op in enumerate(scope.ops):
+            if op.is_jump and op.name != "FOR_ITER":
+                skipped_until = max(skipped_until, op.arg)
+            elif at >= skipped_until and op.name in _LOADS:
+                if op.name == "LOAD_ATTR":
+                    # Not `self.seed`, which is a number.
+                    owner = scope.ops[at - 1].arg
+                    is_of_module = owner in ("random", "torch") or isinstance(known.get(str(owner)), ModuleType)
+                    name = op.arg if is_of_module else None
+                else:
+                    name = getattr(known.get(op.arg), "__name__", None)
+                yield _SEEDING if name in ("seed", "manual_seed") else op.arg
+
+
 @contextmanager
 def seeding(names: Collection[str], key: str) -> Iterator[Callable[[int], None] | None]:
-    """Gives what to call before each call of the function. The program's own streams are put back after."""
-    generators = [_generator(name) for name in names]
-    states = [generator.get_state() for generator in generators]
+    """Gives what to call before each call of the function."""
     stream = int(key[:16], 16)
 
     def seed(index: int) -> None:
         for generator in generators:
             generator.seed(stream, index)
 
-    try:
+    with _borrowed(names) as generators:
         yield seed if generators else None
+
+
+@contextmanager
+def shielding(key: str, index: int) -> Iterator[None]:
+    """For what libraries draw in the program's own process, which must go on alike after a hit and a miss."""
+    with _borrowed([name for name in _DRAWS if name in sys.modules]) as generators:
+        for generator in generators:
+            generator.seed(int(key[:16], 16) ^ int(float(generator.draw()) * 2**53), index)
+        yield
+
+
+@contextmanager
+def _borrowed(names: Collection[str]) -> Iterator[list[_Generator]]:
+    generators = list(map(_generator, names))
+    states = [generator.get_state() for generator in generators]
+    try:
+        yield generators
     finally:
         for generator, state in zip(generators, states, strict=True):
             generator.set_state(state)

@@ -42,6 +42,11 @@ class RowwisePlan:
             use = row_use(function.callable, 1 + self.with_indices + self.with_rank, function.state.changed)
         else:
             use = RowUse(None)
+        chosen = self.format
+        if use.columns and chosen.columns is not None and self.input_columns is None and not chosen.output_all_columns:
+            # As in `datasets`, a column that the format hides can still be asked for by name.
+            hidden = sorted(use.columns.difference(chosen.columns))
+            self = replace(self, format=replace(chosen, columns=(*chosen.columns, *hidden))) if hidden else self
         if use.returns_row and not self.format.is_plain:
             # What it returns is written, formatted as it is.
             use = RowUse(None)

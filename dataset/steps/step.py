@@ -82,6 +82,7 @@ class Step:
     differs_by_epoch: bool = False
     first_index: int = 0
     is_sequential: bool = False  # Each row's result may depend on all before it.
+    follows: tuple[str, ...] = ()  # The earlier splits, whose rows count among those.
     guards_state: bool = False  # It fails with UnseenStateError if it turns out to be sequential.
     function_name: str = ""
     function_key: str = ""
@@ -100,7 +101,9 @@ class Step:
 
     @cached_property
     def key(self) -> str:
-        return key_of(self.kind, self.function_key, self.parameters, self.is_sequential)
+        return key_of(
+            self.kind, self.function_key, self.parameters, self.is_sequential, *self.follows * self.is_sequential
+        )
 
     @property
     def reads_records(self) -> bool:

@@ -5,7 +5,7 @@ import reprlib
 import time
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
@@ -31,7 +31,7 @@ from oncemap.steps.change import Change, Edit, to_edit
 from oncemap.steps.function import LoadedFunction, ShippedFunction, UnseenStateError
 from oncemap.steps.pace import Pace, bounds_if_too_large
 from oncemap.steps.pieces import Done, FailedRows, Outcome, Partial, Piece, Record, Settled, Split
-from oncemap.steps.randomness import seeding
+from oncemap.steps.randomness import seeding, shielding
 from oncemap.steps.records import Records
 from oncemap.steps.spares import Spares
 from oncemap.steps.step import Step
@@ -246,7 +246,12 @@ class StepWorker:
         indices = piece.indices(self._step)
         # Which rows a loader has put together must not change what each draws.
         draws = miss.key if piece.numbered is None else key_of(self._step.key, piece.numbered.epoch)
-        with self._as_the_function() as loaded, seeding(self._job.function.generators, draws) as seed:
+        may_disturb = not turn.is_disposable and self._job.function.uses_libraries
+        with (
+            shielding(draws, int(indices[0])) if may_disturb else nullcontext(),
+            self._as_the_function() as loaded,
+            seeding(self._job.function.generators, draws) as seed,
+        ):
 
             def apply(start: int, count: int) -> Applied:
                 run = {name: array.slice(start, count) for name, array in arrays.items()}

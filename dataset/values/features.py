@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from functools import reduce
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -64,9 +65,13 @@ class Json:
 class ClassLabel:
     """Integers from 0 that stand for `names`. -1 is an unlabelled row."""
 
-    pa_type = pa.int64()
+    dtype, pa_type = "int64", pa.int64()
 
-    def __init__(self, num_classes: int | None = None, names: Iterable[object] | None = None) -> None:
+    def __init__(
+        self, num_classes: int | None = None, names: Iterable[object] | None = None, names_file: str | None = None
+    ) -> None:
+        if names is None and names_file is not None:
+            names = filter(None, map(str.strip, Path(names_file).read_text("utf-8").splitlines()))
         if names is None and num_classes is None:
             raise ValueError("ClassLabel needs names or num_classes.")
         self.names = [str(name) for name in (range(num_classes or 0) if names is None else names)]
@@ -95,6 +100,7 @@ class ClassLabel:
         return self._numbers[names]
 
     def int2str(self, numbers: int | Iterable[int]) -> Any:
+        numbers = numbers.tolist() if hasattr(numbers, "tolist") else numbers
         if isinstance(numbers, Iterable):
             return [self.int2str(number) for number in numbers]
         if not 0 <= numbers < self.num_classes:

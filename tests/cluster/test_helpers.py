@@ -78,3 +78,19 @@ print(done.stats()[-1].executor, set(done["process"]) == {{driver}}, "oncemap.cl
 """
     done = run_script(PREAMBLE + script, tmp_path, ONCEMAP_EXECUTOR="auto", ONCEMAP_PROGRESS="0")
     assert done.stdout == "inline True True\n" and not done.stderr
+
+
+def test_helpers_round_and_log_as_the_program_does(tmp_path):
+    script = """
+import decimal, logging
+logging.basicConfig(filename="log", level=logging.INFO)
+decimal.getcontext().rounding, log = decimal.ROUND_HALF_UP, logging.getLogger("job")
+def rounded(row):
+    log.info("row %s", row["n"], extra={"output": sys.stdout})
+    log.debug("unwanted")
+    return where(row) | {"m": int(decimal.Decimal("2.5").quantize(1))}
+done = ds.map(rounded)
+print(done.stats()[-1].executor, set(done["m"]), sorted(int(line.split()[1]) for line in open("log")) == ds["n"])
+"""
+    done = run_script(PREAMBLE + script, tmp_path, ONCEMAP_EXECUTOR="auto", ONCEMAP_PROGRESS="0")
+    assert done.stdout == "processes {3} True\n" and not done.stderr

@@ -193,3 +193,18 @@ def test_the_main_job(batched, hf, executor, calls):
     calls.take()
     assert oncemap.Dataset.from_dict(DATA).map(tokenize, **options).to_list() == ours.to_list()
     assert calls.take() == 0
+
+
+def test_small_habits_of_scripts(hf, tmp_path):
+    def results(library):
+        ds = library.Dataset.from_dict({"text": ["x", "y"], "n": [0, 1]}).with_format("numpy", columns=["n"])
+        labels = library.ClassLabel(names_file=str(tmp_path / "labels"))
+        return (
+            len(ds.filter(lambda row: row.get("text") == "x", num_proc=0)),
+            ds.map(lambda row: {"twice": 2 * str(row["text"])}, num_proc=0).with_format(None).to_list(),
+            labels.dtype,
+            labels.int2str(np.array([1, 0])),
+        )
+
+    (tmp_path / "labels").write_text("a\n\n b\n")
+    assert results(oncemap) == results(hf)

@@ -2,6 +2,7 @@
 
 # ruff: noqa: E501
 
+import asyncio
 import functools
 import importlib
 import os
@@ -12,14 +13,17 @@ import tempfile
 import uuid
 import warnings
 from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 import oncemap
-from oncemap import Dataset
-from support import in_files, run_script
+from oncemap import Dataset, DatasetDict
+from support import in_files, run_script, write_parquet
 
 ROWS = [{"word": word} for word in "abacbdab"]
 
@@ -42,6 +46,9 @@ CARRYING = {
     "default vocabulary": "ids = defaultdict(lambda: len(ids))\nfn = lambda w: ids[w]",
     "tally": "c = Counter()\ndef fn(w):\n  c[w] += 1\n  return c[w]",
     "tally by get": "c = {}\ndef fn(w):\n  c[w] = c.get(w, 0) + 1\n  return c[w]",
+    "cap": "c = {}\ndef fn(w):\n  n = c.get(w, 0)\n  if n >= 2: return False\n  c[w] = n + 1\n  return True",
+    "seen by get": "seen = {}\ndef fn(w):\n  if seen.get(w): return False\n  seen[w] = True\n  return True",
+    "seen by group": "groups = defaultdict(set)\ndef fn(w):\n  own = groups[0]\n  new = w not in own\n  own.add(w)\n  return new",
     "attribute": "class F:\n  n = 0\n  def __call__(self, w):\n    self.n += 1\n    return self.n\nfn = F()",
     "list attribute": "class F:\n  def __call__(s, w):\n    s.l.append(w)\n    return len(s.l)\nfn = F(); fn.l = []",
     "passed on": "seen = set()\ndef add(s, w):\n  s.add(w)\n  return len(s)\nfn = lambda w: add(seen, w)",
@@ -59,6 +66,8 @@ HARMLESS = {
     "memo": "memo = {}\ndef fn(w):\n  if w not in memo: memo[w] = w * 2\n  return memo[w]",
     "memo, early return": "memo = {}\ndef fn(w):\n  if w in memo: return memo[w]\n  memo[w] = v = w * 2\n  return v",
     "memo by get": "memo = {}\ndef fn(w):\n  v = memo.get(w)\n  if v is None: v = memo[w] = w * 2\n  return v",
+    "memo, tested by get": "memo = {}\ndef fn(w):\n  if memo.get(w) is None: memo[w] = w * 2\n  return memo[w]",
+    "table with a default": "T = defaultdict(list, a=[1])\nfn = lambda w: len(T[w])",
     "memo by except": "memo = {}\ndef fn(w):\n  try: return memo[w]\n  except KeyError: memo[w] = w * 2\n  return memo[w]",
     "lru_cache": "fn = functools.cache(lambda w: w * 2)",
     "retried": "import tenacity\nfn = tenacity.retry(stop=tenacity.stop_after_attempt(2))(lambda w: w * 2)",
@@ -227,3 +236,98 @@ def test_running_a_copy_leaves_the_users_class_alone():
     assert Dataset.from_dict({"n": [1]}).map(Adder())["v"] == [2]
     amount = 2
     assert Adder()({"n": 1}) == {"v": 3}
+
+
+SEEDED_BY_THE_PROGRAM = {
+    "in a constructor": "class F:\n  def __init__(s): random.seed(random.random())\n  def __call__(s, row): return {'v': random.random()}\nfn = F()",
+    "optional": "def fn(row, seed=None):\n  if seed is not None: random.seed(seed)\n  return {'v': random.random()}",
+    "by a method": "class F:\n  seed = None\n  def reset(s): random.seed(1)\n  def __call__(s, row):\n    if s.seed: s.reset()\n    return {'v': random.random()}\nfn = F()",
+}
+SEEDED_BY_ITSELF = {
+    "at once": "def fn(row):\n  random.seed(row['word'])\n  return {'v': random.random()}",
+    "by a helper": "def fix(w): random.seed(w)\ndef fn(row):\n  fix(row['word'])\n  return {'v': random.random()}",
+    "in a loop": "from random import seed as fix\ndef fn(row):\n  for w in row['word']: fix(w)\n  return {'v': random.random()}",
+    "in its call": "class F:\n  def __call__(s, row):\n    import random\n    random.seed(1)\n    return {'v': random.random()}\nfn = F()",
+}
+
+
+@pytest.mark.parametrize("name", SEEDED_BY_THE_PROGRAM | SEEDED_BY_ITSELF)
+def test_the_programs_seed_counts_unless_each_call_sets_its_own(name, ds):
+    results = []
+    for seed in (1, 2, 1):
+        random.seed(seed)
+        results.append(ds.map(define((SEEDED_BY_THE_PROGRAM | SEEDED_BY_ITSELF)[name])))
+    is_own = name in SEEDED_BY_ITSELF
+    assert (results[0]["v"] == results[1]["v"]) == is_own and results[0]["v"] == results[2]["v"]
+    assert [each.stats()[-1].rows_computed for each in results] == [8, 8 * (not is_own), 0]
+
+
+def test_a_librarys_draws_leave_the_programs_generator_alone(tmp_path):
+    pool, runs = pytest.importorskip("pandas").Series(range(10**4)), []
+    ds = in_files(tmp_path / "data", ROWS, ROWS[::-1])
+    for cache in ("a", "a", "b"):
+        oncemap.configure(cache=tmp_path / cache)
+        np.random.seed(1)
+        runs.append((ds.map(lambda row: {"v": row["word"] + str(pool.sample().iloc[0])})["v"][:], np.random.random()))
+    assert runs[0] == runs[1] == runs[2] and len({value[1:] for value in runs[0][0]}) > len(ROWS)
+
+
+def in_a_pool(row):
+    with ThreadPoolExecutor(1) as pool:
+        return {"v": len(pool.submit(Path.read_bytes, Path(row["path"])).result())}
+
+
+async def in_the_loops_pool(row):
+    return {"v": len(await asyncio.to_thread(Path(row["path"]).read_bytes))}
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        in_a_pool,
+        in_the_loops_pool,
+        lambda row: {"v": pq.read_table(source=row["path"]).num_rows},
+    ],
+)
+def test_files_that_are_read_out_of_sight(read, tmp_path, executor):
+    ds, values = Dataset.from_dict({"path": [f"{tmp_path}/table"]}), set()
+    for count in (1, 50, 500):
+        write_parquet(tmp_path / "table", {"n": range(count)})
+        values.add(ds.map(read)[0]["v"])
+    assert len(values) == 3
+
+
+def test_a_packages_data_counts(tmp_path):
+    (tmp_path / "words").mkdir()
+    (tmp_path / "words/__init__.py").touch()
+    script = """
+    import oncemap, pkgutil, words
+    print(oncemap.Dataset.from_dict({"n": [1]}).map(lambda row: {"v": pkgutil.get_data("words", "list")})[0]["v"])
+    """
+    for text in "ab":
+        (tmp_path / "words/list").write_text(text)
+        assert run_script(script, tmp_path).stdout == f"b'{text}'\n"
+
+
+def test_settings_from_a_cached_getter_are_the_programs(ds, executor):
+    get_settings = functools.cache(lambda: SimpleNamespace(repeat={"times": 1}))
+    for times in (2, 3):
+        get_settings().repeat["times"] = times
+        assert ds.map(lambda row: {"v": row["word"] * get_settings().repeat["times"]})[0]["v"] == "a" * times
+
+
+@pytest.mark.filterwarnings("ignore:.*from one row to the next")
+@pytest.mark.parametrize("name", ["vocabulary", "passed on"])
+def test_state_is_carried_from_split_to_split(name, calls):
+    def run(*texts):
+        function, reference = define(CARRYING[name]), define(CARRYING[name])
+        splits = DatasetDict({str(at): Dataset.from_dict({"word": list(text)}) for at, text in enumerate(texts)})
+        mapped = splits.map(lambda row: calls.note() or {"v": function(row["word"])})
+        found = [[row["v"] for row in split] for split in mapped.values()]
+        assert found == [list(map(reference, text)) for text in texts]
+        return calls.take()
+
+    # State that only shows at run time costs a first call for each split.
+    assert 7 <= run("ab", "", "bc", "cad") <= 7 + 3 * (name == "passed on")
+    assert run("ab", "", "bc", "cad") == 0
+    assert run("ab", "", "bc", "e") >= 5 and run("ba", "", "bc") >= 4
