@@ -50,11 +50,12 @@ class Watcher:
     def __init__(self) -> None:
         self.memoising: Collection[CodeType] = ()
         self.named_files: Collection[str] = ()
-        self.looks_around = False
+        self.looks_around = self.uses_threads = False
         self.readers: Collection[str] = ()  # library functions, such as "cv2.imread", that may open a file unseen
         self._seen: dict[tuple[InputKind, str], Input] = {}
         # What a memoising function read also decides later calls, which read nothing.
         self._lasting: dict[tuple[InputKind, str], Input] = {}
+        self._taken: dict[tuple[InputKind, str], Input] | None = None  # once `keep_all_inputs` was called
         self._written: set[str] = set()
         self._replaced: set[str] = set()  # Nothing is left of what these held before.
         self._outer: Watcher | None = None  # of a function that runs this one through a dataset of its own
@@ -63,6 +64,8 @@ class Watcher:
     @contextmanager
     def watching(self) -> Iterator[None]:
         _install_audit_hook()
+        if self.uses_threads:
+            _note_threads()
         if self._named is None:
             # Compiled code opens files unseen, so a file that the code names counts as read.
             self._named = [observe("file", name) for name in self.named_files if os.path.isfile(name)]
@@ -103,18 +106,22 @@ class Watcher:
         with _patching, ExitStack() as stack:
             for spy in spies:
                 stack.enter_context(_spying(*spy))
-            if self.looks_around:
-                stack.enter_context(_noting_threads())
             yield
 
     def keep_inputs(self) -> None:
         """What was read so far decides all later calls, as a model's files do."""
         self._lasting |= self._seen
 
+    def keep_all_inputs(self) -> None:
+        """Like `keep_inputs`, also for those that were taken since it was last called."""
+        self._lasting, self._taken = self._lasting | (self._taken or {}), {}
+
     def take_inputs(self) -> list[Input]:
         """What the calls since the last take depend on."""
         named = {(item.kind, item.name): item for item in self._named or ()}
         found = {**named, **self._lasting, **self._seen}
+        if self._taken is not None:
+            self._taken |= self._seen
         self._seen = {}
         # A file that the function writes is its log or its scratch space, unless it was read first.
         return [
@@ -224,7 +231,7 @@ def _spying(owner: Any, attribute: str, kind: InputKind, argument: int | str) ->
         while frame is not None and _is_go_between(_module_of(frame)):
             frame = frame.f_back
         if frame is not None and WATCHER_GLOBAL in frame.f_globals:
-            for name in [argument] if isinstance(argument, str) else (*args, *kwargs.values())[argument : argument + 1]:
+            for name in [argument] if isinstance(argument, str) else args[argument : argument + 1] or kwargs.values():
                 # What a reader gets may be the content, or a model's name on a hub.
                 if kind != "file" or (isinstance(name, str | os.PathLike) and _exists(name)):
                     _report(frame, "listing" if kind == "file" and os.path.isdir(name) else kind, name)
@@ -237,22 +244,18 @@ def _spying(owner: Any, attribute: str, kind: InputKind, argument: int | str) ->
         setattr(owner, attribute, original)
 
 
-@contextmanager
-def _noting_threads() -> Iterator[None]:
+@cache
+def _note_threads() -> None:
     """A pool may be given a library's function, and then has none of the user's code on its stack."""
     original: Any = threading.Thread.start
 
     def start(thread: threading.Thread) -> None:
         stack = _stack_from(sys._getframe(1))
-        if _watchers_of(stack) and not any(_module_of(frame).startswith("oncemap.") for frame in stack):
+        if _running and _watchers_of(stack) and not any(_module_of(frame).startswith("oncemap.") for frame in stack):
             _started_by_functions.add(thread)
         original(thread)
 
     threading.Thread.start = start  # type: ignore[method-assign, assignment]
-    try:
-        yield
-    finally:
-        threading.Thread.start = original  # type: ignore[method-assign]
 
 
 def _exists(name: Any) -> bool:

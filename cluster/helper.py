@@ -15,7 +15,7 @@ from queue import SimpleQueue
 from oncemap.cluster.task import run_in_worker
 
 IDLE_SECONDS = 30.0  # It ends after so long without a job.
-_PLAIN = (type(None), int, float, str)
+_PLAIN = (type(None), bool, int, float, str)
 
 
 def serve(descriptor: int, driver: int) -> None:
@@ -53,7 +53,7 @@ def _serve_job(connection: Connection) -> None:
 
 def _portable(record: logging.LogRecord) -> dict[str, object]:
     """What was passed as `extra` may not pickle."""
-    return {name: value if isinstance(value, _PLAIN) else str(value) for name, value in vars(record).items()}
+    return {name: value if type(value) in _PLAIN else str(value) for name, value in vars(record).items()}
 
 
 def _end_with(driver: int) -> None:

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from itertools import islice
+from itertools import islice, pairwise
 from operator import is_
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
@@ -108,7 +108,7 @@ class Tripwire:
             return not _is_same(before, self._outline(value, before))
         # It grows when it is only read, but then by values that stay empty.
         added = islice(reversed(value.values()), min(max(len(value) - before[0], 0), _MAX_COMPARED_ITEMS))
-        return value.default_factory in (*_CONTAINERS, int, Counter) and any(map(bool, added))
+        return value.default_factory in (list, set, deque, int, Counter) and any(map(bool, added))
 
     def _outline(self, value: Any, before: tuple[int, Any] | None = None) -> tuple[int, Any]:
         if not isinstance(value, _CONTAINERS):
@@ -188,8 +188,10 @@ def _is_in_place(op: Op) -> bool:
     return op.name == "BINARY_OP" and op.arg >= _FIRST_IN_PLACE_OPERATOR
 
 
-def _is_sum(op: Op) -> bool:
-    return op.name == "BINARY_OP" and op.arg in _ADDITIONS
+def _counts(ops: Sequence[Op]) -> bool:
+    """As in `count + 1`."""
+    steps = ((first.arg, op) for first, op in pairwise(ops) if first.name == "LOAD_CONST")
+    return any(type(step) is int and op.name == "BINARY_OP" and op.arg in _ADDITIONS for step, op in steps)
 
 
 def _is_none_test(ops: Sequence[Op]) -> bool:
@@ -273,7 +275,7 @@ def _can_skip(guard: _Use, write: _Use) -> bool:
     between = write.scope.ops[guard.at : write.at]
     if (at := next((at for at, op in enumerate(between) if op.is_jump), None)) is not None:
         # A memo asks whether a value is there, and not how large it is.
-        if guard.how is _How.FETCH and between[at - 1].name == "COMPARE_OP" and any(map(_is_sum, between)):
+        if guard.how is _How.FETCH and between[at - 1].name == "COMPARE_OP" and _counts(between[at:]):
             return False
         if between[at].arg > write.at:
             return True

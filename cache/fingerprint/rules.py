@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from dataclasses import is_dataclass
 from enum import Enum
 from pathlib import PurePath
 from types import ModuleType
@@ -150,13 +151,17 @@ def settings_in(wrapper: Any) -> tuple[Any, ...]:
             if not _is_record(member):
                 return ()
             members.append(vars(member))
-    return () if isinstance(settings, _SETTING_TYPES) else (settings,)
+    return (settings,) if isinstance(settings, dict) or _is_record(settings) else ()
 
 
 def _is_record(value: Any) -> bool:
+    """An object that is there for its fields."""
     kind = type(value)
-    is_plain = kind.__module__ in ("types", "argparse") and kind.__name__.endswith("Namespace")
-    return hasattr(value, "__dict__") and (is_plain or not library_version(kind.__module__))
+    is_declared = is_dataclass(kind) or hasattr(kind, "__pydantic_fields__") or kind.__name__.endswith("Namespace")
+    is_bare = kind.__bases__ == (object,) and not any(
+        callable(member) for name, member in vars(kind).items() if not name.startswith("__")
+    )
+    return hasattr(value, "__dict__") and (is_declared or (is_bare and not library_version(kind.__module__)))
 
 
 @rule("builtins.staticmethod", "builtins.classmethod")

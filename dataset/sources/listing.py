@@ -20,6 +20,7 @@ from oncemap.values.features import own_schema
 from oncemap.values.types import unpack_schema
 
 _UP_TO_WILDCARD = re.compile(r"[^*?\[]*/")
+_IN_FOLDERS = re.compile(r"/[^/]*(\*\*|[*?\[].*/).*")  # from the first wildcard that stands for folders
 _HIDDEN = (".", "__", "_SUCCESS", "_temporary", "_metadata", "_common_metadata", "_delta_log")
 _MAY_BE_HIDDEN = re.compile(r"(?:^|/)[._]")
 _NO_DATA = ("README.md", "dataset_info.json", "dataset_infos.json", "dataset_dict.json")
@@ -38,11 +39,13 @@ class Listing(NamedTuple):
 
     def reads_back(self, folder: str) -> bool:
         """Whether a whole tree was listed, and has an output of ours in that folder beside other data."""
-        inside = [source for source in self.sources if source.file.url.startswith(f"{folder}/")]
-        # Reading all partitions to replace one is no accident.
-        if folder not in self.markers or len(inside) in (0, len(self.sources)) or "=" in folder.rpartition("/")[2]:
+        outside = [source.file.url for source in self.sources if not source.file.url.startswith(f"{folder}/")]
+        if folder not in self.markers or len(outside) in (0, len(self.sources)):
             return False
-        trees = (full_name(pattern).partition("/**")[0] for pattern in filter(None, self.patterns))
+        # Reading all partitions to replace one is no accident.
+        if all("=" in url.split("/")[-2] for url in (f"{folder}/", *outside)):
+            return False
+        trees = (_IN_FOLDERS.sub("", full_name(pattern)) for pattern in filter(None, self.patterns))
         return any(folder.startswith(f"{tree}/") for tree in trees)
 
     def narrowed_to(self, sources: Sequence[Source]) -> "Listing":

@@ -26,9 +26,9 @@ if TYPE_CHECKING:
 
 _LOOKING_AROUND = frozenset(
     """environ getenv expandvars exists lexists isfile isdir islink is_file is_dir is_symlink access getsize stat lstat
-    glob iglob rglob abspath absolute realpath resolve getcwd cwd readlink
-    threading concurrent asyncio multiprocessing joblib""".split()  # noqa: SIM905
+    glob iglob rglob abspath absolute realpath resolve getcwd cwd readlink""".split()  # noqa: SIM905
 )
+_THREADING = ("threading", "concurrent", "asyncio", "multiprocessing", "joblib")
 _READER = re.compile(r"[\w.]+\.(\w*(read|load)(?!s$)\w*|scan_\w+|open\w*|memory_map|input_stream|info)")
 _MAX_PATH_LENGTH = 1024
 
@@ -174,6 +174,7 @@ class StudiedFunction:
             self.state.memoising,
             sorted(paths),
             not _LOOKING_AROUND.isdisjoint(found.words | last_names),
+            not last_names.isdisjoint(_THREADING),
             found.mutables,
             self.state.changed,
         )
@@ -199,6 +200,7 @@ class _Cargo(NamedTuple):
     memoising: list[Any]
     named_files: list[str]
     looks_around: bool
+    uses_threads: bool
     mutables: list[tuple[str, Any]]
     expected_changes: list[str]
 
@@ -263,7 +265,11 @@ class ShippedFunction:
         sandbox.keep_alive = cargo.indirect
         watcher = sandbox.watcher
         watcher.memoising, watcher.named_files = frozenset(cargo.memoising), cargo.named_files
-        watcher.looks_around, watcher.readers = cargo.looks_around, self.readers
+        watcher.looks_around, watcher.uses_threads, watcher.readers = (
+            cargo.looks_around,
+            cargo.uses_threads,
+            self.readers,
+        )
         return LoadedFunction(
             cargo.function,
             sandbox,

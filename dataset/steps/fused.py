@@ -3,6 +3,7 @@
 They store and find the records that they would as eager steps.
 """
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
@@ -222,7 +223,7 @@ class FusedRun:
         for stage, totals, record in zip(self._stages, self._totals, self._records, strict=True):
             stats = StepStats(stage.job.step.name, totals.rows, totals.blocks, 0, 0, 0, 0, None)
             stage.ledger.finish(stage.ledger.counted(stats), totals.objects)
-            if record is not None:
+            if record is not None and not sys.is_finalizing():
                 record.save()
 
     def _legs(self, inputs: Stream) -> Iterator[_Leg]:

@@ -1,5 +1,6 @@
 """Counts what a step does, for `stats()`, Ray's metrics and the cache's journal."""
 
+import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -92,7 +93,8 @@ class Ledger:
         )
 
     def _note(self, **details: object) -> None:
-        if self._cache is not None:
+        # A stream that an error left open is closed when Python can no longer open files.
+        if self._cache is not None and not sys.is_finalizing():
             if self.scheduler is not None:
                 details |= {"retries": self.scheduler.retries, "spans": tuple(self.scheduler.spans)}
             seconds = time.perf_counter() - self._began

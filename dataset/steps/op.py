@@ -21,6 +21,7 @@ from oncemap.steps.forerunners import forget_forerunners
 from oncemap.steps.function import StudiedFunction, UnseenStateError
 from oncemap.steps.fused import FusedRun, Stage
 from oncemap.steps.ledger import Ledger
+from oncemap.steps.manifest import manifest_of
 from oncemap.steps.relay import Relay, Relayed, relay_of
 from oncemap.steps.runner import placement_of, run_step
 from oncemap.steps.step import RunOptions, Step
@@ -142,6 +143,10 @@ class StepOp(Op):
             self._warn(_CARRIES, error.args)
             self._step = replace(self._step, is_sequential=True, guards_state=False)
             made = self._run(function, parents[0], repairing)
+        if self._relay is not None:
+            # An earlier run may have found that out.
+            expected = manifest_of(self._step, parents[0].content, self._settings).key
+            self._relay.is_sequential |= self._step.is_sequential or made.key != expected
         self._step = replace(self._step, options=replace(self._step.options, reuse=not self._settings.is_nested))
         return made
 
@@ -151,6 +156,8 @@ class StepOp(Op):
             self._run(function, parent, repairing=True)
 
         self._split, self._step = len(relay.reruns), replace(self._step, follows=tuple(relay.inputs))
+        if relay.is_sequential:
+            self._step = replace(self._step, is_sequential=True, guards_state=False)
         relay.inputs.append(parent.content.identity)
         relay.reruns.append(rerun)
 

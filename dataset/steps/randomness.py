@@ -7,15 +7,18 @@ it. So a seeded program gives the same rows anywhere, and an unseeded one new ro
 import re
 import struct
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import import_module
+from inspect import isroutine
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from oncemap.cache.fingerprint import Fingerprint, fingerprint
 from oncemap.cache.fingerprint.bindings import cells, content_of
-from oncemap.cache.fingerprint.bytecode import scopes
+from oncemap.cache.fingerprint.bytecode import Op, scopes
+from oncemap.cache.fingerprint.rules import global_generator
 
 _DRAWS = {
     "random": re.compile(r"random(\.(?!Random|SystemRandom)\w+.*)?"),
@@ -23,7 +26,6 @@ _DRAWS = {
     "torch": re.compile(r"torch\.(rand(n|int|perm)?(_like)?|bernoulli|multinomial|normal|poisson|manual_seed)"),
 }
 _SEEDS = ("random.seed", "numpy.random.seed", "torch.manual_seed")
-_SEEDING = "a call of seed"
 _LOADS = ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_DEREF")
 _ENTRY_METHODS = ("__call__", "map", "map_with_index", "random_map", "flat_map", "filter")
 _FRESH_ENTROPY = re.compile(
@@ -74,19 +76,21 @@ def take_states(found: Fingerprint, entry: str, is_model: bool) -> dict[str, str
     for name in generators_used(found.library_names):
         names_seed = any(seed in found.library_names and seed.startswith(name) for seed in _SEEDS)
         # A function that seeds the generator itself does not depend on its state.
-        if not (names_seed and _always_seeds(found.functions, {entry, *_ENTRY_METHODS, *["__init__"] * is_model})):
+        if not (
+            names_seed and _always_seeds(name, found.functions, {entry, *_ENTRY_METHODS, *["__init__"] * is_model})
+        ):
             generator = _generator(name)
             digests[name] = fingerprint(generator.get_state())
             generator.draw()
     return digests
 
 
-def _always_seeds(functions: Sequence[FunctionType], entry_methods: set[str]) -> bool:
+def _always_seeds(generator: str, functions: Sequence[FunctionType], entry_methods: set[str]) -> bool:
     """Whether a call comes to a seeding, by itself or through helpers, with no condition on the way."""
     named = {
         each: {op.arg for scope in scopes(each.__code__) for op in scope.ops if op.name in _LOADS} for each in functions
     }
-    seeders, certain = {_SEEDING}, {each: set(_certainly_used(each)) for each in functions}
+    seeders, certain = {f"{generator}.seed"}, {each: set(_certainly_used(each)) for each in functions}
     while more := {each.__name__ for each, names in certain.items() if names & seeders} - seeders:
         seeders |= more
 
@@ -99,22 +103,34 @@ def _always_seeds(functions: Sequence[FunctionType], entry_methods: set[str]) ->
 
 
 def _certainly_used(function: FunctionType) -> Iterator[str]:
-    """The names that no branch skips."""
+    """The names that no branch skips and no draw precedes. Seeding is named as in "numpy.random.seed"."""
     known = function.__globals__ | {name: content_of(cell) for name, cell in cells(function).items()}
     for scope in scopes(function.__code__):
-        skipped_until = 0
+        skipped_until, drawn = 0, set()
         for at, op in enumerate(scope.ops):
             if op.is_jump and op.name != "FOR_ITER":
                 skipped_until = max(skipped_until, op.arg)
-            elif at >= skipped_until and op.name in _LOADS:
-                if op.name == "LOAD_ATTR":
-                    # Not `self.seed`, which is a number.
-                    owner = scope.ops[at - 1].arg
-                    is_of_module = owner in ("random", "torch") or isinstance(known.get(str(owner)), ModuleType)
-                    name = op.arg if is_of_module else None
-                else:
-                    name = getattr(known.get(op.arg), "__name__", None)
-                yield _SEEDING if name in ("seed", "manual_seed") else op.arg
+            elif op.name in (*_LOADS, "IMPORT_FROM"):
+                generator, member = _generators_member(scope.ops[at - 1], op, known)
+                if generator and member not in ("seed", "manual_seed"):
+                    drawn |= {generator} - {"torch"}
+                elif at >= skipped_until and generator not in drawn:
+                    yield f"{generator}.seed" if generator else op.arg
+
+
+def _generators_member(before: Op, op: Op, known: Mapping[str, Any]) -> tuple[str | None, str]:
+    """The generator whose function an operation loads, if any, and the name of that."""
+    if op.name in ("LOAD_GLOBAL", "LOAD_DEREF"):
+        value = known.get(op.arg)
+        name = str(getattr(value, "__name__", "")) if isroutine(value) else ""
+        if name == "manual_seed":
+            return "torch", name
+        is_numpys = name == "seed" and value is getattr(sys.modules.get("numpy.random"), "seed", None)
+        return "numpy.random" if is_numpys else global_generator(getattr(value, "__self__", ())), name
+    owner = known.get(str(before.arg))
+    module = owner.__name__ if isinstance(owner, ModuleType) else str(before.arg)
+    module = "numpy.random" if before[:2] == ("LOAD_ATTR", "random") else module
+    return module if module in _DRAWS else None, op.arg
 
 
 @contextmanager
@@ -133,7 +149,9 @@ def seeding(names: Collection[str], key: str) -> Iterator[Callable[[int], None] 
 @contextmanager
 def shielding(key: str, index: int) -> Iterator[None]:
     """For what libraries draw in the program's own process, which must go on alike after a hit and a miss."""
-    with _borrowed([name for name in _DRAWS if name in sys.modules]) as generators:
+    # From another thread, that would upset the program's own draws.
+    is_main = threading.current_thread() is threading.main_thread()
+    with _borrowed([name for name in _DRAWS if name in sys.modules and is_main]) as generators:
         for generator in generators:
             generator.seed(int(key[:16], 16) ^ int(float(generator.draw()) * 2**53), index)
         yield

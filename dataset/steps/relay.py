@@ -5,9 +5,10 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
+from oncemap.steps.calls import Transformed
 from oncemap.steps.function import LoadedFunction, ShippedFunction
 
-_relays: ContextVar[dict[int, "Relay"] | None] = ContextVar("relays", default=None)
+_relays: ContextVar[dict[object, "Relay"] | None] = ContextVar("relays", default=None)
 
 
 @contextmanager
@@ -22,7 +23,8 @@ def across_splits() -> Iterator[None]:
 
 def relay_of(function: object) -> "Relay | None":
     relays = _relays.get()
-    return None if relays is None else relays.setdefault(id(function), Relay(function))
+    parts = (function.function, function.transform) if isinstance(function, Transformed) else (function,)
+    return None if relays is None else relays.setdefault(tuple(map(id, parts)), Relay(function))
 
 
 @dataclass
@@ -30,6 +32,7 @@ class Relay:
     function: object  # Holding it keeps its id from being reused.
     inputs: list[str] = field(default_factory=list)  # the identity of each split
     reruns: list[Callable[[], object]] = field(default_factory=list)
+    is_sequential: bool = False  # Whether a split has turned out to be.
     _copy: LoadedFunction | None = None
     _splits_begun: int = 0  # by that copy
 
@@ -41,6 +44,7 @@ class Relay:
                 self._splits_begun = earlier
                 rerun()
         self._splits_begun = split + 1
+        self._copy.sandbox.watcher.keep_all_inputs()
         return self._copy
 
 

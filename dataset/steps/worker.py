@@ -246,7 +246,8 @@ class StepWorker:
         indices = piece.indices(self._step)
         # Which rows a loader has put together must not change what each draws.
         draws = miss.key if piece.numbered is None else key_of(self._step.key, piece.numbered.epoch)
-        may_disturb = not turn.is_disposable and self._job.function.uses_libraries
+        is_cached = options.reuse and not options.keep_in_memory
+        may_disturb = is_cached and not turn.is_disposable and self._job.function.uses_libraries
         with (
             shielding(draws, int(indices[0])) if may_disturb else nullcontext(),
             self._as_the_function() as loaded,

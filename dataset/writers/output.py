@@ -126,6 +126,10 @@ class Output:
                 f"{public_url(self.root)} holds this dataset's source, and also {unread[0]}, which would be lost. "
                 "Choose another folder."
             )
+        gone = self._sources.keys() - self._existing.keys()
+        if data and gone and self._marker.request != self.request:
+            # Another write has replaced it.
+            raise SourceChangedError.at(self._sources[min(gone)].url)
         for source, now in ((self._sources[name], self._existing[name]) for name in read):
             # Some filesystems write a time in one way in a listing, and in another for one file.
             if now.stamp != source.stamp and not source.is_unversioned and self.storage.find(now.url) != [source]:

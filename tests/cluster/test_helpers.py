@@ -82,11 +82,12 @@ print(done.stats()[-1].executor, set(done["process"]) == {{driver}}, "oncemap.cl
 
 def test_helpers_round_and_log_as_the_program_does(tmp_path):
     script = """
-import decimal, logging
+import decimal, enum, logging
+Kind = enum.StrEnum('Kind', 'A')
 logging.basicConfig(filename="log", level=logging.INFO)
 decimal.getcontext().rounding, log = decimal.ROUND_HALF_UP, logging.getLogger("job")
 def rounded(row):
-    log.info("row %s", row["n"], extra={"output": sys.stdout})
+    log.info("row %s", row["n"], extra={"output": sys.stdout, "kind": Kind.A})
     log.debug("unwanted")
     return where(row) | {"m": int(decimal.Decimal("2.5").quantize(1))}
 done = ds.map(rounded)

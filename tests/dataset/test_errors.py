@@ -43,7 +43,7 @@ def shown(caught):
         (lambda: DS.map(lambda row: {"v": row["n"] < 2 or "x"}, on_mixed_types=None), TypeError, "mixed types"),
         (lambda: DS.map(features={"n": oncemap.Value("int8")}), KeyError, r"\['text'\] are not among the features"),
         (lambda: DS.map(lambda row: {"v": None}, disable_nullable=True), ValueError, "'v' has a None"),
-        (lambda: DS.map(num_proc=0), ValueError, "num_proc must be"),
+        (lambda: DS.map(num_proc=-2), ValueError, "num_proc must be"),
         (lambda: DS.map(keep_in_memory=True, cache_file_name="x"), ValueError, "not both"),
         (lambda: Dataset.from_dict({"a": [1], "b": []}), ValueError, "equally long"),
         (lambda: Dataset.from_list([{"a": 1}, 2]), TypeError, "row 1 is of type int"),

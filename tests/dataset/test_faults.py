@@ -260,10 +260,10 @@ def test_a_full_disk_loses_only_what_is_in_flight(tmp_path, calls, monkeypatch):
     double = lambda row: calls.note() or {"m": 2 * row["n"]}  # noqa: E731
     write = LocalStorage.write
 
-    def filling(storage, url, data):
+    def filling(storage, url, *parts):
         if "/objects/" in url and os.path.getsize(calls.path) > 6:
             raise OSError(errno.ENOSPC, "No space left on device")
-        write(storage, url, data)
+        write(storage, url, *parts)
 
     with monkeypatch.context() as patch:
         patch.setattr(LocalStorage, "write", filling)

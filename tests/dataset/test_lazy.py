@@ -7,7 +7,7 @@ import pytest
 
 import oncemap
 from oncemap import Dataset, load_dataset
-from support import in_files
+from support import in_files, run_script
 
 BLOCKS = [[{"n": 10 * block + n} for n in range(10)] for block in range(40)]
 
@@ -160,3 +160,11 @@ def test_columns_of_a_stream_whose_first_parts_have_no_rows(tmp_path, before, ch
     assert list(change(before(stream))) == list(change(before(eager.lazy()))) != []
     with pytest.raises(ValueError, match="no column 'b'"):
         list(change(before(stream).remove_columns("b")))
+
+
+def test_a_stream_that_an_error_leaves_open_ends_quietly(tmp_path):
+    in_files(tmp_path / "in", [{"a": 1}])
+    script = (
+        "import oncemap; list(oncemap.load_dataset('in', split='train', streaming=True).map(dict).select_columns('b'))"
+    )
+    assert "no column 'b'" in run_script(script, tmp_path, check=False).stderr.splitlines()[-1]

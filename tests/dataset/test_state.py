@@ -8,6 +8,7 @@ import importlib
 import os
 import pkgutil
 import random
+import sqlite3
 import sys
 import tempfile
 import uuid
@@ -67,6 +68,8 @@ HARMLESS = {
     "memo, early return": "memo = {}\ndef fn(w):\n  if w in memo: return memo[w]\n  memo[w] = v = w * 2\n  return v",
     "memo by get": "memo = {}\ndef fn(w):\n  v = memo.get(w)\n  if v is None: v = memo[w] = w * 2\n  return v",
     "memo, tested by get": "memo = {}\ndef fn(w):\n  if memo.get(w) is None: memo[w] = w * 2\n  return memo[w]",
+    "memo by a mark": "memo = {}\ndef fn(w):\n  v = memo.get(w + '!', -1)\n  if v == -1: v = memo[w + '!'] = w + w\n  return v",
+    "memo by group": "memo = defaultdict(dict)\ndef fn(w):\n  own = memo[0]\n  if w not in own: own[w] = w * 2\n  return own[w]",
     "table with a default": "T = defaultdict(list, a=[1])\nfn = lambda w: len(T[w])",
     "memo by except": "memo = {}\ndef fn(w):\n  try: return memo[w]\n  except KeyError: memo[w] = w * 2\n  return memo[w]",
     "lru_cache": "fn = functools.cache(lambda w: w * 2)",
@@ -241,12 +244,16 @@ def test_running_a_copy_leaves_the_users_class_alone():
 SEEDED_BY_THE_PROGRAM = {
     "in a constructor": "class F:\n  def __init__(s): random.seed(random.random())\n  def __call__(s, row): return {'v': random.random()}\nfn = F()",
     "optional": "def fn(row, seed=None):\n  if seed is not None: random.seed(seed)\n  return {'v': random.random()}",
+    "after a draw": "def fn(row):\n  if row: return {'v': random.random()}\n  random.seed(1)",
+    "of another generator": "def fn(row):\n  np.random.seed(1)\n  if not row: random.seed(1)\n  return {'v': random.random()}",
     "by a method": "class F:\n  seed = None\n  def reset(s): random.seed(1)\n  def __call__(s, row):\n    if s.seed: s.reset()\n    return {'v': random.random()}\nfn = F()",
 }
 SEEDED_BY_ITSELF = {
     "at once": "def fn(row):\n  random.seed(row['word'])\n  return {'v': random.random()}",
     "by a helper": "def fix(w): random.seed(w)\ndef fn(row):\n  fix(row['word'])\n  return {'v': random.random()}",
     "in a loop": "from random import seed as fix\ndef fn(row):\n  for w in row['word']: fix(w)\n  return {'v': random.random()}",
+    "imported": "def fn(row):\n  from random import seed\n  seed(1)\n  return {'v': random.random()}",
+    "two": "def fn(row):\n  random.seed(1)\n  np.random.seed(1)\n  return {'v': random.random() + np.random.rand()}",
     "in its call": "class F:\n  def __call__(s, row):\n    import random\n    random.seed(1)\n    return {'v': random.random()}\nfn = F()",
 }
 
@@ -286,7 +293,7 @@ async def in_the_loops_pool(row):
     [
         in_a_pool,
         in_the_loops_pool,
-        lambda row: {"v": pq.read_table(source=row["path"]).num_rows},
+        lambda row: {"v": pq.read_table(columns=["n"], source=row["path"]).num_rows},
     ],
 )
 def test_files_that_are_read_out_of_sight(read, tmp_path, executor):
@@ -307,6 +314,15 @@ def test_a_packages_data_counts(tmp_path):
     for text in "ab":
         (tmp_path / "words/list").write_text(text)
         assert run_script(script, tmp_path).stdout == f"b'{text}'\n"
+
+
+def test_a_client_from_a_cached_getter_is_made_anew(ds):
+    class Client(sqlite3.Connection):
+        def answer(self):
+            return self.execute("select 1").fetchone()[0]
+
+    get_client = functools.cache(lambda: Client(":memory:"))
+    assert get_client().answer() == ds.map(lambda row: {"v": get_client().answer()})[0]["v"]
 
 
 def test_settings_from_a_cached_getter_are_the_programs(ds, executor):
@@ -331,3 +347,25 @@ def test_state_is_carried_from_split_to_split(name, calls):
     assert 7 <= run("ab", "", "bc", "cad") <= 7 + 3 * (name == "passed on")
     assert run("ab", "", "bc", "cad") == 0
     assert run("ab", "", "bc", "e") >= 5 and run("ba", "", "bc") >= 4
+
+
+@pytest.mark.filterwarnings("ignore:.*from one row to the next")
+def test_a_later_split_follows_what_earlier_ones_read_and_kept(tmp_path):
+    def run():
+        seen = set()
+
+        def is_new(kept, text, is_training):
+            was_seen = text in kept
+            kept.update([text] * is_training)
+            return not was_seen
+
+        splits = DatasetDict({name: Dataset.from_dict({"name": [name]}) for name in ("train", "test")})
+        splits = splits.with_transform(dict)
+        return len(
+            splits.filter(lambda r: is_new(seen, (tmp_path / r["name"]).read_text(), r["name"] == "train"))["test"]
+        )
+
+    (tmp_path / "test").write_text("a")
+    for text, kept in (("a", 0), ("a", 0), ("b", 1)):
+        (tmp_path / "train").write_text(text)
+        assert run() == kept

@@ -270,6 +270,10 @@ def test_writing_over_the_source_loses_nothing_that_was_not_read(tmp_path, strea
     with pytest.raises(SourceChangedError):
         ds.write_json(out, overwrite=True)
     assert sorted(loaded(out)["n"]) == [0, 1, 2, 3, 9]
+    late = own("*/*").materialize()
+    loaded(out).add_item({"n": 5}).write_json(out, overwrite=True)
+    with pytest.raises(SourceChangedError):
+        late.write_json(out, overwrite=True)
 
 
 @pytest.mark.parametrize(("turn", "overwrite"), [(1, True), (1, False), (3, True)])
