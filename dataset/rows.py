@@ -1,8 +1,8 @@
 """Reading a dataset's rows in the calling process, by position."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import numpy as np
@@ -61,22 +61,25 @@ class Rows:
         content = self.content
         at = bisect_right(content.offsets, position) - 1
         refs, start = content.blocks[at].columns, position - content.offsets[at]
-        with self._at_random():
-            if self._copy:
-                refs = {name: self._direct(refs[name]) for name in names}
-            return self._within(refs, names, start, start + 1)
+        self._count_random_read()
+        if self._copy:
+            refs = {name: self._direct(refs[name]) for name in names}
+        return self._within(refs, names, start, start + 1)
 
     def _within(self, refs: Mapping[str, Ref], names: Sequence[str], start: int, stop: int) -> Columns:
         """Of one block."""
         with self._lent as reader:
             reader.wanted, kinds = [refs[name] for name in names], self.content.kinds
+            before = reader.bytes_decoded
             try:
                 with self._fetching(reader.wanted, reader):
                     return {name: refs[name].view_rows(reader, kinds[name], start, stop) for name in names}
             finally:
                 reader.wanted, reader.fetched = [], {}
+                self._bytes_decoded += reader.bytes_decoded - before
 
     def take(self, names: Sequence[str], positions: Indices) -> Columns:
+        self._count_random_read()
         content, kinds = self.content, self.content.kinds
         parts = list(by_part(content.offset_array, positions, np.arange(len(positions)))) if len(positions) else []
 
@@ -84,10 +87,13 @@ class Rows:
             picks = [Pick(content.blocks[at].columns[name], within, slots) for at, within, slots in parts]
             return self.traced(picks, reader, kinds[name])
 
-        with self._at_random() as reader:
+        with self._lent as reader:
+            before = reader.bytes_decoded
             traced = {name: picks_of(name) for name in names}
             with self._fetching((pick.ref for picks in traced.values() for pick in picks), reader):
-                return {name: read_picks(picks, reader, kinds[name]) for name, picks in traced.items()}
+                columns = {name: read_picks(picks, reader, kinds[name]) for name, picks in traced.items()}
+            self._bytes_decoded += reader.bytes_decoded - before
+        return columns
 
     def _fetching(self, refs: Iterable[Ref], reader: Reader) -> AbstractContextManager[None]:
         return fetching(refs, reader) if self.content.is_remote else nullcontext()
@@ -103,18 +109,14 @@ class Rows:
     def _direct(self, ref: Ref) -> Ref:
         return ref if ref.is_direct or self._copy is None else self._copy(ref)
 
-    @contextmanager
-    def _at_random(self) -> Iterator[Reader]:
+    def _count_random_read(self) -> None:
         """Reading all over a large dataset, as a DataLoader does, would decode its blocks again and again."""
         self._random_reads += 1
+        if self._random_reads < _READS_BEFORE_COPIES or self._copy or not self.content.caches:
+            return
         # A file's own figure for its size can be far too low.
-        is_large = max(self.content.nbytes, self._bytes_decoded) > MAX_UNCOPIED_BYTES
-        if self._random_reads >= _READS_BEFORE_COPIES and is_large and self.content.caches:
-            self._copy = self._copy or _once_each(Mapped)
-        with self._lent as reader:
-            before = reader.bytes_decoded
-            yield reader
-            self._bytes_decoded += reader.bytes_decoded - before
+        if max(self.content.nbytes, self._bytes_decoded) > MAX_UNCOPIED_BYTES:
+            self._copy = _once_each(Mapped)
 
     def window_end(self, names: Sequence[str], start: int, unit: int) -> int:
         """Where to stop so that the rows from `start` are few enough to hold at once; in whole units."""
