@@ -19,9 +19,8 @@ class Hasher:
     def __init__(self) -> None:
         self._state = blake3()
 
-    def write(self, data: Any) -> None:
-        """Takes anything that exposes a contiguous buffer."""
-        self._state.update(data if type(data) is bytes else memoryview(data).cast("B"))
+    def write(self, data: bytes) -> None:
+        self._state.update(data)
 
     def hex(self) -> str:
         return self._state.hexdigest(_DIGEST_BYTES)

@@ -141,7 +141,7 @@ class StepOp(Op):
             made = self._run(function, parents[0], repairing)
         except UnseenStateError as error:
             self._warn(_CARRIES, error.args)
-            self._step = replace(self._step, is_sequential=True, guards_state=False)
+            self._make_sequential()
             made = self._run(function, parents[0], repairing)
         if self._relay is not None:
             # An earlier run may have found that out.
@@ -150,14 +150,17 @@ class StepOp(Op):
         self._step = replace(self._step, options=replace(self._step.options, reuse=not self._settings.is_nested))
         return made
 
+    def _make_sequential(self) -> None:
+        self._step = replace(self._step, is_sequential=True, guards_state=False)
+
     def _join(self, relay: Relay, function: StudiedFunction, parent: Node) -> None:
         def rerun() -> None:
-            self._step = replace(self._step, is_sequential=True, guards_state=False)
+            self._make_sequential()
             self._run(function, parent, repairing=True)
 
         self._split, self._step = len(relay.reruns), replace(self._step, follows=tuple(relay.inputs))
         if relay.is_sequential:
-            self._step = replace(self._step, is_sequential=True, guards_state=False)
+            self._make_sequential()
         relay.inputs.append(parent.content.identity)
         relay.reruns.append(rerun)
 
