@@ -20,14 +20,16 @@ from oncemap.cache.store import Cache
 from support import in_files, run_script
 
 TOGETHER = """
-    import json, os, sys, time, traceback, oncemap
+    import multiprocessing, json, os, sys, time, traceback, oncemap
     def slow(row):
         with open("calls", "a") as file:
             file.write(f"{os.getpid()}\\n")
         time.sleep(0.02)
         return {"m": 2 * row["n"]}
+    loaded = multiprocessing.get_context("fork").Barrier(int(os.environ["JOBS"]))
     def job():
         ds = oncemap.load_dataset("csv", data_files="*.csv", split="train", streaming=os.environ["WAY"] == "lazy")
+        loaded.wait(120)  # On a slow store, the first to finish loading could otherwise map everything.
         ds = ds.map(slow, stateful=os.environ["WAY"] == "in order", version="1")
         assert [row["m"] for row in ds] == list(range(0, 240, 2))
         os.write(1, b"%d\\n" % sum(step.rows_computed for step in ds.stats() if step.name == "load(csv)"))
