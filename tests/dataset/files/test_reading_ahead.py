@@ -24,6 +24,12 @@ FILES, ROWS = 12, 10
 ALL = list(range(FILES * ROWS))
 
 
+@pytest.fixture(autouse=True)
+def no_earlier_fetches():
+    """Those of other tests stay listed until the garbage collector comes by."""
+    oncemap.reader.under_way.cache_clear()
+
+
 @pytest.fixture
 def load(s3, bucket, proxy):
     for number in range(FILES):
