@@ -46,6 +46,8 @@ def reduce_special(value: Any) -> Reduction | None:
             return getattr, (sys.modules[module], value.__name__)
         if value.__self__ is os.environ:
             return getattr, (os.environ, value.__name__)
+        # Its `__dict__` is that of its function, which may be a decorator's wrapper.
+        return None
     return _reduce_library_object(value)
 
 

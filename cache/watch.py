@@ -4,6 +4,7 @@ import os
 import re
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, wraps
@@ -28,6 +29,7 @@ _EVENTS: dict[str, InputKind] = {
     "os.scandir": "folder",
 }
 _DEVICE = re.compile("/proc/|/sys/|/dev/(?!shm/)")
+_GLOB = re.compile(r"(?P<folder>[^*\n]*/)?+[\w.=-]*+\*[\w.=*?/-]*")
 _NOT_FILE_NAMES = ("", ":memory:")
 _WRITING = os.O_WRONLY | os.O_TRUNC | os.O_EXCL
 # What these open is not data: modules, and source lines for warnings.
@@ -42,6 +44,8 @@ _GO_BETWEENS = ("os", "posixpath", "genericpath", "glob", "pathlib", "collection
 _running: dict[int, "Watcher"] = {}  # by thread
 _started_by_functions = WeakSet[threading.Thread]()
 _patching = threading.RLock()
+_spy_users = Counter[tuple[Any, str]]()  # by owner and attribute
+_originals: dict[tuple[Any, str], Any] = {}
 
 
 class Watcher:
@@ -103,7 +107,7 @@ class Watcher:
             with suppress(ImportError, AttributeError, ValueError):
                 if isinstance(owner := resolve_name(module), ModuleType) and isroutine(getattr(owner, name)):
                     spies.append((owner, name, "file", 0))
-        with _patching, ExitStack() as stack:
+        with ExitStack() as stack:
             for spy in spies:
                 stack.enter_context(_spying(*spy))
             yield
@@ -219,11 +223,27 @@ def _install_audit_hook() -> None:
 
 @contextmanager
 def _spying(owner: Any, attribute: str, kind: InputKind, argument: int | str) -> Iterator[None]:
+    """Functions that run at the same time share a spy, and the last to end takes it away."""
+    place = (owner, attribute)
+    with _patching:
+        if not _spy_users[place]:
+            _originals[place] = getattr(owner, attribute)
+            setattr(owner, attribute, _spy_on(_originals[place], kind, argument))
+        _spy_users[place] += 1
+    try:
+        yield
+    finally:
+        with _patching:
+            _spy_users[place] -= 1
+            if not _spy_users[place]:
+                setattr(owner, attribute, _originals.pop(place))
+
+
+def _spy_on(original: Callable[..., Any], kind: InputKind, argument: int | str) -> Callable[..., Any]:
     """Python has no audit event for these. Only user code counts: libraries read many for their own ends.
 
     `argument` is the position of the name among the call's arguments, or the name itself.
     """
-    original: Callable[..., Any] = getattr(owner, attribute)
 
     @wraps(original)
     def spy(*args: Any, **kwargs: Any) -> Any:
@@ -232,16 +252,23 @@ def _spying(owner: Any, attribute: str, kind: InputKind, argument: int | str) ->
             frame = frame.f_back
         if frame is not None and WATCHER_GLOBAL in frame.f_globals:
             for name in [argument] if isinstance(argument, str) else args[argument : argument + 1] or kwargs.values():
-                # What a reader gets may be the content, or a model's name on a hub.
-                if kind != "file" or (isinstance(name, str | os.PathLike) and _exists(name)):
-                    _report(frame, "listing" if kind == "file" and os.path.isdir(name) else kind, name)
+                for seen in _named_in(name) if kind == "file" else [(kind, name)]:
+                    _report(frame, *seen)
         return original(*args, **kwargs)
 
-    setattr(owner, attribute, spy)
-    try:
-        yield
-    finally:
-        setattr(owner, attribute, original)
+    return spy
+
+
+def _named_in(given: Any) -> Iterator[tuple[InputKind, Any]]:
+    """What a reader gets may also be the content, or a model's name on a hub."""
+    is_list = isinstance(given, list | tuple) and all(isinstance(each, str | os.PathLike) for each in given)
+    for name in given if is_list else [given]:
+        if not isinstance(name, str | os.PathLike):
+            continue
+        if _exists(name):
+            yield "listing" if os.path.isdir(name) else "file", name
+        elif (glob := _GLOB.fullmatch(os.fsdecode(name))) and _exists(glob["folder"] or "."):
+            yield "listing", name
 
 
 @cache

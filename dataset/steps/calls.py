@@ -1,8 +1,9 @@
 """Calls the user's function on some rows. This is the per-row path."""
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import repeat
 from operator import length_hint, truth
 from typing import Any, Literal, NamedTuple
@@ -115,6 +116,8 @@ class Calling:
             given.append((inputs, batch if sees_edits else None))
             calls.append(arguments + [context.rank] * self.with_rank)
         indices = [context.indices[start] for start in starts]
+        if self.kind == "filter" and not self.is_async:
+            function = partial(_call_to_the_end, function)
         outputs, error = self._call_each(function, list(zip(*calls, strict=True)), indices, context)
         changes = []
         try:
@@ -193,6 +196,12 @@ def _call_with_one_column(function: Any, name: str, values: list[Any]) -> tuple[
     except BaseException as error:
         return outputs, error
     return outputs, None
+
+
+def _call_to_the_end(function: Any, *arguments: Any) -> Any:
+    """A generator runs the user's code only as it is read."""
+    output = function(*arguments)
+    return list(output) if isinstance(output, Iterator) else output
 
 
 def _await_each(

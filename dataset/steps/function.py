@@ -15,6 +15,7 @@ from oncemap.cache.digest import digest_stream, key_of
 from oncemap.cache.fingerprint import Fingerprint, Part, examine
 from oncemap.cache.fingerprint.hidden_state import Tripwire, find_hidden_state
 from oncemap.cache.fingerprint.origins import PYTHON, library_version
+from oncemap.cache.fingerprint.scans import local_files_behind
 from oncemap.cache.storage import FileVersion, Storage, locate, public_url
 from oncemap.cache.watch import Watcher
 from oncemap.settings import Settings
@@ -29,7 +30,7 @@ _LOOKING_AROUND = frozenset(
     glob iglob rglob abspath absolute realpath resolve getcwd cwd readlink""".split()  # noqa: SIM905
 )
 _THREADING = ("threading", "concurrent", "asyncio", "multiprocessing", "joblib")
-_READER = re.compile(r"[\w.]+\.(\w*(read|load)(?!s$)\w*|scan_\w+|open\w*|memory_map|input_stream|info)")
+_READER = re.compile(r"[\w.]+\.(\w*(read|load)(?!s$)\w*|scan_\w+|open\w*|memory_map|input_stream|info|dataset)")
 _MAX_PATH_LENGTH = 1024
 
 
@@ -119,6 +120,9 @@ class StudiedFunction:
             identities.append(self._include(dependency if content is None else content, f"depends_on[{position}]"))
             if isinstance(dependency, type(os)):
                 self._extras.append(dependency)
+        if scanned := [path for _, instance in own.instances for path in local_files_behind(instance)]:
+            contents = key_of([_content_of(path, settings) for path in scanned])
+            identities.append(self._include(contents, "a file that it scans"))
         if random_states is None:
             random_states = randomness.take_states(own, self.name, bool(models)) if version is None else {}
         self.random_states = random_states

@@ -33,6 +33,10 @@ class Run(Struct):
         starts = range(0, len(self.files), 2 * _MARK_BYTES)
         return {self.files[at : at + _MARK_BYTES]: self.files[at + _MARK_BYTES : at + 2 * _MARK_BYTES] for at in starts}
 
+    def is_of_other_files(self, other: "Run") -> bool:
+        """As another split is."""
+        return bool(self.files and other.files) and self.versions().keys().isdisjoint(other.versions())
+
 
 class History:
     def __init__(self, cache: Cache, name: object, run: Run) -> None:
@@ -60,7 +64,8 @@ class History:
             alike = [
                 r
                 for r in self._earlier
-                if not is_anonymous or r.parts == self._run.parts or r.columns == self._run.columns
+                if (not is_anonymous or r.parts == self._run.parts or r.columns == self._run.columns)
+                and not r.is_of_other_files(self._run)
             ]
             if not alike:
                 return ""

@@ -6,6 +6,7 @@ import sys
 import sysconfig
 import types
 
+import numpy as np
 import pyarrow as pa
 import pytest
 from hypothesis import given, settings
@@ -305,3 +306,16 @@ def test_a_member_of_a_namespace_package_has_its_own_version(tmp_path):
     for version in (1, 2):
         install("second", version)
         assert run_script(script, tmp_path).stdout == f"{version}\n"
+
+
+def test_a_decorated_method_is_a_function(executor):
+    class Scaler:
+        def __init__(self, factor):
+            self.factor = factor
+
+        @np.errstate(over="raise")
+        def scale(self, row):
+            return {"m": row["n"] * self.factor}
+
+    ds = Dataset.from_dict({"n": [3]})
+    assert [ds.map(Scaler(factor).scale)[0]["m"] for factor in (2, 5)] == [6, 15]

@@ -1,5 +1,6 @@
 import pytest
 
+from oncemap import load_dataset
 from support import in_files, run_script, write_jsonl
 
 SCRIPT = """
@@ -63,3 +64,9 @@ def test_a_new_file_that_widens_a_type(tmp_path):
     assert (
         "the type of 'n': int64 → double" in in_files(tmp_path / "in", [{"n": 1}], [{"n": 1.5}]).map(doubled).explain()
     )
+
+
+def test_another_split_is_no_earlier_run(tmp_path):
+    files = {name: write_jsonl(tmp_path / f"{name}.jsonl", [{"text": name}]) for name in ("train", "test")}
+    splits = load_dataset("json", data_files=files).map(lambda row: {"size": len(row["text"])})
+    assert [split.explain().count("computed, first run") for split in splits.values()] == [2, 2]

@@ -102,6 +102,7 @@ def test_map(name, hf):
         (lambda row, at: at > 4, {"with_indices": True}),
         (lambda n, limit: n < limit, {"input_columns": "n", "fn_kwargs": {"limit": 2}}),
         (lambda batch: np.array(batch["n"]) > 2, {"batched": True, "batch_size": 2}),
+        (lambda batch: (n > 2 for n in batch["n"]), {"batched": True, "batch_size": 2}),
     ],
 )
 def test_filter(function, options, hf):

@@ -19,6 +19,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pyarrow.dataset
 import pyarrow.parquet as pq
 import pytest
 
@@ -294,6 +295,8 @@ async def in_the_loops_pool(row):
         in_a_pool,
         in_the_loops_pool,
         lambda row: {"v": pq.read_table(columns=["n"], source=row["path"]).num_rows},
+        lambda row: {"v": pq.read_table([row["path"]]).num_rows},
+        lambda row: {"v": pyarrow.dataset.dataset(row["path"]).count_rows()},
     ],
 )
 def test_files_that_are_read_out_of_sight(read, tmp_path, executor):
@@ -302,6 +305,41 @@ def test_files_that_are_read_out_of_sight(read, tmp_path, executor):
         write_parquet(tmp_path / "table", {"n": range(count)})
         values.add(ds.map(read)[0]["v"])
     assert len(values) == 3
+
+
+@pytest.mark.parametrize("way", ["polars", "polars, later", "arrow", "parquet"])
+def test_the_files_behind_a_scan_count(way, tmp_path, calls):
+    pl = pytest.importorskip("polars")
+    (folder := tmp_path / "the table").mkdir()
+
+    def total():
+        scan = {
+            "polars": lambda: pl.scan_parquet(f"{folder}/*.parquet").filter(pl.col("n") > 0).collect,
+            "polars, later": lambda: lambda: pl.read_parquet(f"{folder}/*.parquet"),
+            "arrow": lambda: pyarrow.dataset.dataset(folder).to_table,
+            "parquet": lambda: pq.ParquetDataset(folder).read,
+        }[way]()
+        return Dataset.from_dict({"n": [0]}).map(lambda row: calls.note() or {"v": int(np.sum(scan()["n"].to_numpy()))})
+
+    for name, value, expected in [("a", 1, 1), ("b", 2, 3), ("b", 5, 6)]:
+        write_parquet(folder / f"{name}.parquet", {"n": [value]})
+        assert (total()[0]["v"], total()[0]["v"], calls.take()) == (expected, expected, 1)
+
+
+def test_functions_in_two_threads_both_look_at_files(tmp_path):
+    path, stat = f"{tmp_path}/flag", os.stat
+
+    def inner(folder):
+        return Dataset.from_dict({"n": [0]}).map(lambda row: {"v": os.path.exists(f"{folder}/flag")})[0]["v"]
+
+    def outer(row):
+        with ThreadPoolExecutor(1) as pool:
+            return {"v": [pool.submit(inner, row["folder"]).result(), os.path.exists(f"{row['folder']}/flag")]}
+
+    ds = Dataset.from_dict({"folder": [str(tmp_path)]})
+    assert ds.map(outer)[0]["v"] == [False, False]
+    Path(path).touch()
+    assert ds.map(outer)[0]["v"] == [True, True] and os.stat is stat
 
 
 def test_a_packages_data_counts(tmp_path):
