@@ -5,10 +5,12 @@ import os
 import struct
 import sys
 import threading
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
-from oncemap.cache.fingerprint import rules
+from oncemap.cache.fingerprint import libraries, rules
 from oncemap.cache.fingerprint.origins import is_library_name, library_version
 
 Reduction = tuple[Any, ...]
@@ -48,23 +50,55 @@ def reduce_special(value: Any) -> Reduction | None:
             return getattr, (os.environ, value.__name__)
         # Its `__dict__` is that of its function, which may be a decorator's wrapper.
         return None
-    return _reduce_library_object(value)
+    if names[0] == "builtins.object":
+        return _by_name(value, sys.modules.copy())
+    return _reduce_library_object(value, names)
 
 
-def _reduce_library_object(value: Any) -> Reduction | None:
+def _reduce_library_object(value: Any, names: tuple[str, ...]) -> Reduction | None:
     kind, state = type(value), getattr(value, "__dict__", None)
     if type(state) is not dict or not library_version(kind.__module__):
         return None
     if not state:
-        # A copy of a sentinel, such as dataclasses.MISSING, would fail every `is`.
-        module = sys.modules.get(kind.__module__)
-        name = next((name for name, member in getattr(module, "__dict__", {}).items() if member is value), None)
-        return None if name is None else (getattr, (module, name))
-    # Pickle would take the first for its name in the user's module, and call the second's __new__ without arguments.
-    is_wrapper = "__wrapped__" in state and not library_version(state.get("__module__"))
-    if is_wrapper or (kind.__module__ == "jinja2.environment" and kind.__name__ == "Template"):
+        return _by_name(value, [kind.__module__])
+    if any(name in libraries.JITTED for name in names):
+        # With its own id, loading in this process would give the program's function back.
+        return _call, (kind._rebuild, value._reduce_states() | {"uuid": str(uuid.uuid4())})
+    if any(name in libraries.DISTRIBUTIONS for name in names) and rules.global_generator(value.random_state):
+        build, arguments, state = value.__reduce_ex__(5)[:3]
+        return build, arguments, state | {"_random_state": _NumpysGenerator()}
+    # Pickle would take a wrapper for its name in the user's module, and call a Template's __new__ without arguments.
+    is_wrapper = "__wrapped__" in state and not library_version(state.get("__module__")) and _is_named(value)
+    if is_wrapper or names[0] == "jinja2.environment.Template" or libraries.is_parametrized(value):
         return _new_object, (kind,), state, None, None, _update_state
     return None
+
+
+def _is_named(value: Any) -> bool:
+    with suppress(TypeError, NotImplementedError):
+        return isinstance(value.__reduce_ex__(5), str)
+    return False
+
+
+def _by_name(sentinel: object, modules: Iterable[str]) -> Reduction | None:
+    """A copy of a library's sentinel, such as dataclasses.MISSING, would fail every `is`."""
+    for module in modules:
+        members = getattr(sys.modules.get(module), "__dict__", {})
+        name = next((name for name, member in list(members.items()) if member is sentinel), None)
+        if name is not None and library_version(module):
+            return getattr, (sys.modules[module], name)
+    return None
+
+
+class _NumpysGenerator:
+    """Loads as the global one, which is seeded for each row."""
+
+    def __reduce__(self) -> Reduction:
+        return getattr, (sys.modules["numpy.random.mtrand"], "_rand")
+
+
+def _call(function: Callable[..., Any], keywords: dict[str, Any]) -> Any:
+    return function(**keywords)
 
 
 def _new_object(kind: type) -> Any:

@@ -4,7 +4,10 @@ import sys
 from typing import Any
 
 from oncemap.cache.digest import digest_bytes
-from oncemap.cache.fingerprint.rules import Essence, IfMentioned, rule
+from oncemap.cache.fingerprint.rules import Essence, IfMentioned, Named, global_generator, rule
+
+DISTRIBUTIONS = ("scipy.stats._distn_infrastructure.rv_generic", "scipy.stats._multivariate.multi_rv_generic")
+JITTED = ("numba.core.dispatcher.Dispatcher", "numba.np.ufunc.ufuncbuilder.UFuncDispatcher")
 
 
 @rule("pydantic._internal._decorators.Decorator")
@@ -25,6 +28,29 @@ def _estimator(estimator: Any) -> Essence:
         type(estimator),
         {name: value for name, value in estimator.__getstate__().items() if name != "_stop_words_id"},
     )
+
+
+@rule(*DISTRIBUTIONS)
+def _distribution(distribution: Any) -> Essence | None:
+    if not global_generator(distribution.random_state):
+        return None
+    state = {name: value for name, value in distribution.__getstate__().items() if name != "_random_state"}
+    return (type(distribution), state, IfMentioned(("rvs",), lambda: Named("numpy.random", "random")))
+
+
+@rule(*JITTED)
+def _numba_function(function: Any) -> Essence:
+    state = {name: value for name, value in function._reduce_states().items() if name != "uuid"}
+    # Its types pickle with numbers that follow the order in which they were made.
+    return (type(function), state | {name: str(state.get(name)) for name in ("locals", "sigs")})
+
+
+@rule("spacy.vocab.Vocab")
+def _spacy_vocabulary(vocab: Any) -> Essence:
+    # Its strings grow with use, and its own pickle holds sets in their order of the moment.
+    tables = (vocab.vectors.to_bytes(exclude=["strings"]), vocab.lookups.to_bytes())
+    strings = IfMentioned(("strings",), lambda: sorted(vocab.strings))
+    return (type(vocab), tables, vocab.lex_attr_getters, vocab.get_noun_chunks, strings)
 
 
 @rule("numpy.ndarray")
@@ -61,6 +87,16 @@ def _torch_storage(storage: Any) -> Essence:
     raw = getattr(storage, "_untyped_storage", storage)
     content = torch.empty(0, dtype=torch.uint8, device=raw.device).set_(raw)
     return (str(getattr(storage, "dtype", "")), content)
+
+
+def is_parametrized(module: Any) -> bool:
+    """As under `weight_norm`. torch refuses to pickle such a layer, whose class it has made for the occasion."""
+    return type(module).__module__ == "torch.nn.utils.parametrize" and hasattr(module, "parametrizations")
+
+
+@rule("torch.nn.modules.module.Module")
+def _parametrized_layer(module: Any) -> Essence | None:
+    return (type(module).__base__, vars(module)) if is_parametrized(module) else None
 
 
 @rule("pyarrow.lib.Buffer")
@@ -102,3 +138,9 @@ def _transformers_tokenizer(tokenizer: Any) -> Essence:
 @rule("transformers.configuration_utils.PreTrainedConfig", "transformers.modeling_utils.PreTrainedModel")
 def _transformers_model(model: Any) -> Essence:
     return (type(model), *_without(vars(model), ("name_or_path", "_name_or_path", "_commit_hash")))
+
+
+@rule("transformers.generation.configuration_utils.GenerationConfig")
+def _generation_settings(config: Any) -> Essence:
+    # That hash differs in each process.
+    return (type(config), {name: value for name, value in vars(config).items() if name != "_original_object_hash"})

@@ -22,7 +22,9 @@ from oncemap.cache.fingerprint.rules import global_generator
 
 _DRAWS = {
     "random": re.compile(r"random(\.(?!Random|SystemRandom)\w+.*)?"),
-    "numpy.random": re.compile(r"numpy\.random(\.(?!default_rng|[A-Z]|bit_generator|_|mtrand)\w+.*)?"),
+    "numpy.random": re.compile(
+        r"numpy\.random(\.(?!default_rng|[A-Z]|bit_generator|_|mtrand)\w+.*)?|scipy\.stats\._.*\.rvs"
+    ),
     "torch": re.compile(r"torch\.(rand(n|int|perm)?(_like)?|bernoulli|multinomial|normal|poisson|manual_seed)"),
 }
 _SEEDS = ("random.seed", "numpy.random.seed", "torch.manual_seed")
