@@ -58,6 +58,9 @@ class Sandbox:
         module = ModuleType(name)
         vars(module).update({"__builtins__": self._builtins, WATCHER_GLOBAL: self.watcher})
         vars(module).update(__package__=package, __file__=file)
+        if importable and file and name != "__main__":
+            # By this, importlib.resources and pkgutil find a package's data.
+            module.__spec__ = importlib.util.spec_from_file_location(name, file)
         if importable:
             self._modules[name] = module
         return module

@@ -57,7 +57,7 @@ class _Helper:
                 self.connection.send((surroundings, libraries, log_levels, logging.root.manager.disable))
                 self.connection.send_bytes(shipment)
 
-        surroundings = surroundings_for((), is_embedded=True)
+        surroundings = surroundings_for((), is_embedded=True, workers_own=())
         libraries = [name for name in _SLOW_IMPORTS if name in sys.modules]
         loggers = {**logging.root.manager.loggerDict, "": logging.root}
         log_levels = {name: each.level for name, each in loggers.items() if isinstance(each, logging.Logger)}

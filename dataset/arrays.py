@@ -1,7 +1,7 @@
 """Arrow arrays as NumPy arrays and torch tensors."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any
 
@@ -11,7 +11,7 @@ import pyarrow as pa
 from oncemap.values.buffers import to_numpy
 from oncemap.values.convert import as_dicts, list_lengths
 from oncemap.values.media import is_image
-from oncemap.values.types import is_list, is_struct, is_text
+from oncemap.values.types import is_list, is_struct, is_text, leaves
 
 
 @dataclass(frozen=True)
@@ -39,12 +39,12 @@ class Arrays:
 
     def convert(self, array: pa.Array) -> Any:
         if (dense := dense_values(array)) is not None:
-            return self.finished(dense)
+            return self._finished_without_loss(dense, array.type)
         if is_list(array.type):
             items, ends = array.flatten(), np.cumsum(list_lengths(array)).tolist()
             # One conversion for all rows where the items allow it.
             dense = dense_values(items)
-            flat = None if dense is None else self.finished(dense)
+            flat = None if dense is None else self._finished_without_loss(dense, items.type)
             bounds = zip([0, *ends], ends, strict=False)
             rows = [self.convert(items[start:stop]) if flat is None else flat[start:stop] for start, stop in bounds]
         elif is_struct(array.type):
@@ -61,6 +61,11 @@ class Arrays:
         if array.null_count:
             rows = [row if is_valid else None for row, is_valid in zip(rows, array.is_valid().to_pylist(), strict=True)]
         return rows if self.is_torch else np.fromiter(rows, object, len(rows))
+
+    def _finished_without_loss(self, dense: Any, kind: pa.DataType) -> Any:
+        """Integers with gaps are floats, and stay float64 where float32 would round them."""
+        is_large = dense.dtype.kind == "f" and pa.types.is_integer(leaves(kind)[0]) and (abs(dense) > 2**24).any()
+        return (replace(self, keeps_dtype=True) if is_large else self).finished(dense)
 
     def finished(self, dense: Any) -> Any:
         default = {"i": np.int64, "u": np.int64, "f": np.float32}.get(dense.dtype.kind, dense.dtype)

@@ -13,7 +13,7 @@ from oncemap.paging import made_of
 from oncemap.refs import Indices, Nulls, Widened
 from oncemap.rows import read_columns
 from oncemap.values.narrow import Extent
-from oncemap.values.types import public_type, unify
+from oncemap.values.types import holds_media, public_type, unify
 
 
 def common_schema(schemas: Iterable[tuple[str, pa.Schema]], with_huge_integers: Collection[str] = ()) -> pa.Schema:
@@ -29,6 +29,15 @@ def common_schema(schemas: Iterable[tuple[str, pa.Schema]], with_huge_integers: 
                 if known.metadata and field.metadata and known.metadata != field.metadata:
                     raise ValueError(f"The labels or features of the column {field.name!r} differ in {label}.")
                 kind = unify(known.type, field.type)
+                if (
+                    field.name != ELEMENT
+                    and holds_media(known.type)
+                    and holds_media(field.type)
+                    and not holds_media(kind)
+                ):
+                    raise ValueError(
+                        f"The column {field.name!r} is decoded with other options in {label}. Use cast_column first."
+                    )
                 metadata = (known.metadata or field.metadata) if kind == known.type == field.type else None
                 fields[field.name] = pa.field(field.name, kind, metadata=metadata)
         previous = schema

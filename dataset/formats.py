@@ -103,10 +103,26 @@ class Format:
                 # A number by itself keeps its precision.
                 doubles = {name for name, column in columns.items() if column.type == pa.float64()}
                 self = replace(self, keeping_dtype=self.keeping_dtype | doubles)
-            return as_dicts({name: list(values) for name, values in self.batch(columns).items()}, count)
+            return as_dicts({name: self._each(name, columns[name]) for name in self._shown_in_order(columns)}, count)
         # A transform may pad to the longest of its batch, so a row is a batch of its own.
         singles = [self.batch(sliced(columns, at, at + 1)) for at in range(count)]
         return singles if self.type in _TABLES else [{name: each[name][0] for name in each} for each in singles]
+
+    def _shown_in_order(self, columns: Columns) -> list[str]:
+        return sorted(self.shown(list(columns)), key=lambda name: self.columns is not None and name not in self.columns)
+
+    def _each(self, name: str, column: pa.ChunkedArray) -> list[Any]:
+        """A null turns integers into floats, but only in its own row."""
+
+        def convert(part: pa.ChunkedArray) -> list[Any]:
+            return list(self.batch({name: part})[name])
+
+        if self.type is None or len(column) < 2 or not any(map(_holds_integer_gaps, column.chunks)):
+            return convert(column)
+        if not column.null_count:
+            return self._each(name, column[: len(column) // 2]) + self._each(name, column[len(column) // 2 :])
+        present, gaps = iter(self._each(name, column.drop_null())), iter(convert(column.filter(column.is_null())))
+        return [next(present if is_valid else gaps) for is_valid in column.is_valid().to_pylist()]
 
     def row_lists(self, columns: Columns, bounds: Sequence[int]) -> Iterator[list[Any]]:
         return (self.rows(sliced(columns, start, stop), stop - start) for start, stop in pairwise(bounds))
@@ -139,6 +155,14 @@ def sliced(columns: Columns, start: int, stop: int) -> dict[str, pa.ChunkedArray
 
 def _holds_nulls(array: pa.Array) -> bool:
     return bool(array.null_count) or (is_list(array.type) and _holds_nulls(array.flatten()))
+
+
+def _holds_integer_gaps(array: pa.Array) -> bool:
+    if is_list(array.type):
+        return _holds_integer_gaps(array.flatten())
+    if pa.types.is_struct(array.type):
+        return any(map(_holds_integer_gaps, array.flatten()))
+    return bool(array.null_count and pa.types.is_integer(array.type))
 
 
 def _as_table(columns: Columns, kind: str) -> Any:

@@ -14,13 +14,16 @@ from oncemap.values.window import Window
 def _across(elements: Sequence[Any], join: Callable[..., Any], structure: tuple[type, ...], *settings: Any) -> Any:
     """`join(leaves, *settings)` for each leaf. A setting has the elements' structure, or is one value for all."""
     first = elements[0]
-    if not issubclass(type(first), structure):
+    kinds = set(map(type, elements)) if issubclass(type(first), structure) else ()
+    if not kinds or type(None) in kinds:
         return join(elements, *settings)
     keys: Any = first.keys() if isinstance(first, dict) else range(len(first))
-    if len(set(map(type, elements))) > 1 or len(set(map(len, elements))) > 1:
+    if len(kinds) > 1 or len(set(map(len, elements))) > 1:
         raise ValueError("The elements of a batch must have the same structure. For lists, see padded_batch.")
 
     def member(key: Any) -> Any:
+        if any(isinstance(setting, dict) and key not in setting for setting in settings):
+            raise ValueError(f"The padded shapes and values need an entry for {key!r} too, which may be None.")
         inner = [setting[key] if isinstance(setting, dict | tuple) else setting for setting in settings]
         return _across([element[key] for element in elements], join, structure, *inner)
 
@@ -43,10 +46,16 @@ def stack(elements: Sequence[Any]) -> Any:
 
 def stack_leaves(leaves: Sequence[Any], advice: str = "See padded_batch.") -> Any:
     try:
-        return import_module("torch").stack(list(leaves)) if is_tensor(leaves[0]) else np.array(leaves)
+        if is_tensor(leaves[0]):
+            return import_module("torch").stack(list(leaves))
+        stacked = np.array(leaves)
     except (ValueError, RuntimeError):
         shapes = sorted({tuple(np.shape(leaf)) for leaf in leaves})
         raise ValueError(f"Cannot batch values of the shapes {shapes[:4]}. {advice}") from None
+    if stacked.dtype.kind == "f" and all(type(leaf) is int for leaf in leaves):
+        # NumPy makes floats of small integers beside those from 2**63.
+        return np.array(leaves, np.uint64 if min(leaves) >= 0 else object)
+    return stacked
 
 
 def pad_and_stack(elements: Sequence[Any], shapes: Any, fill: Any, default_size: int | None = None) -> Any:
@@ -74,12 +83,21 @@ def _pad(leaves: Sequence[Any], shape: Any, fill: Any, default_size: int | None)
         raise ValueError(f"A value of shape {longest} is larger than the padded shape {sizes}; padding never cuts.")
     dtype = np.result_type(*{array.dtype for array in filled})
     if fill is not None:
-        dtype = np.result_type(dtype, np.asarray(fill) if isinstance(fill, str | bytes) else fill)
+        dtype = _with_room_for(fill, dtype, has_values=bool(filled[0].size))
     batch = np.zeros((len(arrays), *sizes), dtype) if fill is None else np.full((len(arrays), *sizes), fill, dtype)
     for position, array in enumerate(arrays):
         if array.size:
             batch[position, ...][tuple(slice(size) for size in array.shape)] = array
     return import_module("torch").from_numpy(batch) if is_tensor(leaves[0]) else batch
+
+
+def _with_room_for(fill: Any, dtype: np.dtype[Any], has_values: bool) -> np.dtype[Any]:
+    if isinstance(fill, str | bytes):
+        if has_values and dtype.kind in "biuf":
+            raise ValueError(f"Cannot pad numbers with {fill!r}. Give a padding value for each member.")
+        return np.result_type(dtype, np.asarray(fill))
+    is_outside = type(fill) is int and dtype.kind in "iu" and not np.iinfo(dtype).min <= fill <= np.iinfo(dtype).max
+    return np.result_type(dtype, np.min_scalar_type(fill) if is_outside else fill)
 
 
 def unstack(element: Any) -> list[Any]:

@@ -44,7 +44,7 @@ def with_output(command: Callable[..., int | None]) -> Callable[..., None]:
             exit_code = command(output, **arguments)
         except BrokenPipeError:
             raise  # click ends quietly when a reader such as `head` has seen enough.
-        except (CommandError, OSError) as error:
+        except (CommandError, OSError, ValueError, ImportError) as error:
             output.result({"error": str(error)})
             output.note(f"Error: {error}")
             exit_code = 1

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from collections.abc import Iterable
 from functools import cache
 from importlib.machinery import EXTENSION_SUFFIXES, PathFinder
 from importlib.util import find_spec
@@ -36,6 +37,12 @@ def library_version(module_name: str | None) -> str | None:
         built_in = top in sys.stdlib_module_names or top in sys.builtin_module_names
         return PYTHON if built_in else None
     return _version_at(location, top)
+
+
+def places_of_own_packages(names: Iterable[str]) -> list[str]:
+    """Where those of the names that are the user's modules, or lie in one, are now."""
+    tops = {name.partition(".")[0] for name in names} - {"__main__"}
+    return sorted(filter(None, (_location(top) for top in tops if top.isidentifier() and not library_version(top))))
 
 
 def is_namespace(module_name: str) -> bool:

@@ -11,7 +11,11 @@ from oncemap.cache.digest import key_of
 
 UNVERSIONED = "unversioned:"  # begins the random stamp of a file whose store tells no version
 
-_USER_INFO = re.compile(r"(?<=://)[^/@\s]*:[^/\s]*@|(?<=http://)[^/\s]*@|(?<=https://)[^/\s]*@")
+_USER_INFO = re.compile(
+    # An S3 secret may hold slashes.
+    r"(?:(?<=s3://)|(?<=s3a://))(?!arn:)[^/@\s]*:[^@\s]*@|(?<=://)[^/@\s]*:[^/\s]*@|(?<=http://)[^/\s]*@|"
+    r"(?<=https://)[^/\s]*@"
+)
 _SECRET_PARAMETER = re.compile(
     r"(?<=[?&])([\w-]*(?:sig|token|key|credential|secret|password)[\w-]*)=[^&\s]*", re.IGNORECASE
 )

@@ -90,7 +90,9 @@ def _is_passing(error: BaseException, status: int | None) -> bool:
     if status is not None:
         return status in _PASSING_STATUSES or any(code in str(e) for e in _causes(error) for code in _PASSING_CODES)
     kinds = {kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__}
-    if "OfflineModeIsEnabled" in kinds or any("SSL" in kind for kind in kinds):
+    # botocore reports a header that cannot be sent, such as a token with a newline, as a failure of the network.
+    is_malformed = isinstance(getattr(error, "kwargs", {}).get("error"), ValueError)
+    if is_malformed or "OfflineModeIsEnabled" in kinds or any("SSL" in kind for kind in kinds):
         return False
     return getattr(error, "errno", None) == errno.EBUSY or not kinds.isdisjoint(_NETWORK_ERRORS)
 

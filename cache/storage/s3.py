@@ -16,26 +16,44 @@ from oncemap.cache.storage.requests import MAX_CONNECTIONS, request
 
 _MAX_SMALL_PARTS = 64
 _BEFORE_WILDCARD = re.compile(r"[^*?\[]*")
+# What botocore reads once, as a client is made.
+_CLIENT_VARIABLES = [
+    f"AWS_{name}"
+    for name in """ACCESS_KEY_ID SECRET_ACCESS_KEY SESSION_TOKEN PROFILE ENDPOINT_URL ENDPOINT_URL_S3 DEFAULT_REGION
+    CONFIG_FILE SHARED_CREDENTIALS_FILE ROLE_ARN""".split()  # noqa: SIM905
+]
+
+_clients: dict[tuple[object, ...], Any] = {}
 
 
 class S3Storage(RemoteStorage):
-    _connected: tuple[int, Any] = (0, None)
+    _connected: tuple[object, Any] = (None, None)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_options": self._options}
 
     def _resolve(self, url: str) -> tuple[Any, str]:
-        if self._connected[0] != os.getpid():
-            from s3fs import S3FileSystem
+        connected, setting = self._connected, (os.getpid(), *map(os.environ.get, _CLIENT_VARIABLES))
+        if connected[0] != setting:
+            connected = self._connected = setting, self._client(setting)
+        return connected[1], url.partition("://")[2]
 
-            options = {**self._options, **self._options.get("s3", {}), "use_listings_cache": False}
-            options.pop("s3", None)
+    def _client(self, setting: tuple[object, ...]) -> Any:
+        from fsspec.utils import tokenize
+        from s3fs import S3FileSystem
+
+        # fsspec would share a client between equal arguments, whatever the variables have become.
+        options = {**self._options, **self._options.get("s3", {})}
+        options.pop("s3", None)
+        if (key := (*setting, tokenize(sorted(options.items())))) not in _clients:
             # botocore's own retries wait for up to a second after a first failure.
             config = {"max_pool_connections": MAX_CONNECTIONS, "retries": {"total_max_attempts": 1}}
-            # botocore adds to what it is given, and fsspec shares a client only between equal arguments.
+            # botocore adds to what it is given.
             options["config_kwargs"] = config | deepcopy(options.get("config_kwargs") or {})
-            self._connected = os.getpid(), S3FileSystem(**options)
-        return self._connected[1], url.partition("://")[2]
+            _clients.setdefault(
+                key, S3FileSystem(**options | {"use_listings_cache": False, "skip_instance_cache": True})
+            )
+        return _clients[key]
 
     def _call(self, method: str, url: str, **arguments: Any) -> Any:
         filesystem, path = self._resolve(url)
@@ -93,7 +111,8 @@ class S3Storage(RemoteStorage):
         files = list(self._below(prefix, is_deep="/" in rest or "**" in rest or "[" in rest))
         named = [file for file in files if file.url == pattern or file.url.startswith(f"{pattern}/")]
         matches = re.compile(glob_translate(pattern)).match
-        return named or [file for file in files if matches(file.url)]
+        found = named or [file for file in files if matches(file.url)]
+        return found or list(self._below(f"{pattern}/", is_deep=True))
 
     def _neighbours(self, prefix: str) -> list[FileVersion]:
         return list(self._below(prefix, is_deep=False))

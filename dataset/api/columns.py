@@ -1,6 +1,6 @@
 """Adding, dropping, renaming and casting columns."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -92,7 +92,7 @@ class ChangingColumns(Writing):
         distinct = [value.item() if isinstance(value, np.generic) else value for value in self.unique(column)]
         values = [value for value in distinct if include_nulls or value is not None]
         labels = ClassLabel(names=sorted(set(map(str, values))))
-        return self._relabel(field_for(column, labels), {value: labels.str2int(str(value)) for value in values})
+        return self._relabel(field_for(column, labels), [(value, labels.str2int(str(value))) for value in values])
 
     def align_labels_with_mapping(self, label2id: Mapping[str, int], label_column: str) -> Self:
         """Renumbers a ClassLabel column, or a list of them, to agree with a model's labels. Case is ignored."""
@@ -102,11 +102,13 @@ class ChangingColumns(Writing):
         numbers = {name.lower(): number for name, number in label2id.items()}
         if not isinstance(old, ClassLabel) or not numbers.keys() >= {name.lower() for name in old.names}:
             raise ValueError(f"{label_column!r} must be a ClassLabel whose names are all in label2id, but is {old}.")
+        if sorted(label2id.values()) != list(range(len(label2id))):
+            raise ValueError(f"The numbers in label2id must be 0 to {len(label2id) - 1}, each once.")
         new = ClassLabel(names=sorted(label2id, key=label2id.__getitem__))
-        renumbering = {at: numbers[name.lower()] for at, name in enumerate(old.names)} | {-1: -1}
+        renumbering = [*((at, numbers[name.lower()]) for at, name in enumerate(old.names)), (-1, -1)]
         return self._relabel(field_for(label_column, List(new) if isinstance(feature, List) else new), renumbering)
 
-    def _relabel(self, field: pa.Field, numbers: Mapping[Any, int]) -> Self:
+    def _relabel(self, field: pa.Field, numbers: Sequence[tuple[Any, int]]) -> Self:
         relabelling = Relabelling(pa.schema([field]), frozenset([field.name]), False, numbers)
         return self._transform(self._step(Work(options=OPTIONS, name=field.name), relabelling))
 

@@ -131,6 +131,8 @@ class TransformingElements(Ordering):
         Call it as `a.zip(b)`, `Dataset.zip(a, b)`, `Dataset.zip((a, b))` or, for dicts, `Dataset.zip({"x": a})`.
         """
         given: Any = (self, *others) if isinstance(self, TransformingElements) else self
+        if not isinstance(given, Mapping | list | tuple):
+            raise TypeError(f"zip takes datasets, and tuples or dicts of them, but got a {type(given).__name__}.")
         names, members = (list(given), given.values()) if isinstance(given, Mapping) else (None, given)
         first, *rest = (
             each._as_given() if isinstance(each, TransformingElements) else TransformingElements.zip(each)

@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
+from numbers import Integral
 from typing import Any
 
 import msgspec
@@ -68,10 +69,10 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """For a loop over epochs of your own: the next iteration begins at this one, or at a state loaded for it."""
-        if not isinstance(epoch, int) or epoch < 0:
+        if not isinstance(epoch, Integral) or epoch < 0:
             raise ValueError(f"epoch must be a whole number from 0, got {epoch!r}.")
         if self._loaded is None or self._loaded.epoch != epoch:
-            self._first_epoch, self._place, self._loaded = epoch, Place(epoch, 0), None
+            self._first_epoch, self._place, self._loaded = int(epoch), Place(int(epoch), 0), None
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loop is, as JSON values. It is the same on all ranks, and counts only batches that were taken."""

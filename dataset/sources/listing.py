@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from oncemap.cache.storage import FileVersion, Storage, full_name, locate, public_url
+from oncemap.cache.storage import FileVersion, Storage, full_name, locate, public_url, spelt_as
 from oncemap.cache.store import Cache
 from oncemap.cache.watch import note_listing
 from oncemap.combine import common_schema
@@ -39,6 +39,7 @@ class Listing(NamedTuple):
 
     def reads_back(self, folder: str) -> bool:
         """Whether a whole tree was listed, and has an output of ours in that folder beside other data."""
+        folder = spelt_as(self.sources[0].file.url, folder) if self.sources else folder
         outside = [source.file.url for source in self.sources if not source.file.url.startswith(f"{folder}/")]
         if folder not in self.markers or len(outside) in (0, len(self.sources)):
             return False

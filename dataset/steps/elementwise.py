@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 
+from oncemap.adapters import Scanner
 from oncemap.elements import ELEMENT
 from oncemap.formats import Format
 from oncemap.nests import listed
@@ -47,7 +48,7 @@ class ElementCalling:
             self,
             may_unpack=self.may_unpack and _takes_more_than(function.callable, 1 + extras),
             is_async=is_async(function.callable),
-            reuses_output=bool(function.state.carried),
+            reuses_output=bool(function.state.carried) or isinstance(function.callable, Scanner),
         )
         reads = None
         if not self.merges_dicts and self.index != "first":

@@ -14,7 +14,7 @@ from oncemap.adapters import Scanner
 from oncemap.cache.digest import digest_stream, key_of
 from oncemap.cache.fingerprint import Fingerprint, Part, examine
 from oncemap.cache.fingerprint.hidden_state import Tripwire, find_hidden_state
-from oncemap.cache.fingerprint.origins import PYTHON, library_version
+from oncemap.cache.fingerprint.origins import PYTHON, library_version, places_of_own_packages
 from oncemap.cache.fingerprint.scans import local_files_behind
 from oncemap.cache.storage import FileVersion, Storage, locate, public_url
 from oncemap.cache.watch import Watcher
@@ -31,6 +31,7 @@ _LOOKING_AROUND = frozenset(
 )
 _THREADING = ("threading", "concurrent", "asyncio", "multiprocessing", "joblib")
 _READER = re.compile(r"[\w.]+\.(\w*(read|load)(?!s$)\w*|scan_\w+|open\w*|memory_map|input_stream|info|dataset)")
+_FINDING_DATA = ("importlib.resources", "importlib_resources", "pkgutil.", "pkg_resources")
 _MAX_PATH_LENGTH = 1024
 
 
@@ -123,6 +124,12 @@ class StudiedFunction:
         if scanned := [path for _, instance in own.instances for path in local_files_behind(instance)]:
             contents = key_of([_content_of(path, settings) for path in scanned])
             identities.append(self._include(contents, "a file that it scans"))
+        if any(name.startswith(_FINDING_DATA) for name in own.library_names):
+            # The record names the file that was read, which another checkout's run would find unchanged.
+            homes = {str(each.__globals__.get("__name__")) for each in own.functions}
+            modules = {name.removeprefix("module ") for name in own.parts if name.startswith("module ")}
+            if places := places_of_own_packages(own.words | homes | modules):
+                identities.append(self._include(key_of(places), "the folder of a package"))
         if random_states is None:
             random_states = randomness.take_states(own, self.name, bool(models)) if version is None else {}
         self.random_states = random_states

@@ -25,6 +25,7 @@ from oncemap.steps.ledger import Ledger
 from oncemap.steps.pieces import Done, Outcome, Piece
 from oncemap.steps.skipping import set_aside, without_skipped
 from oncemap.steps.spares import SpareRecord
+from oncemap.steps.view_check import ViewCheck
 from oncemap.steps.worker import StepJob
 
 
@@ -167,6 +168,7 @@ class FusedRun:
         spares = [record.spares if record else None for record in self._records]
         self._jobs = [replace(stage.job, spares=each) for stage, each in zip(stages, spares, strict=True)]
         self._totals = [_Totals() for _ in stages]
+        self._view_checks = [ViewCheck(job.step.name) for job in self._jobs]
         self._underway: dict[int, _Underway] = {}
         self._delivered = 0
         self._last_input: BlockList | None = None
@@ -209,6 +211,7 @@ class FusedRun:
         raise error
 
     def _count(self, stage: int, block: int, piece: Piece, outcome: Outcome) -> None:
+        self._view_checks[stage](outcome.inputs)
         totals = self._totals[stage]
         totals.blocks += piece.block_key is None
         if record := self._records[stage]:

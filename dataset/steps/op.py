@@ -12,6 +12,7 @@ from typing import Any
 from oncemap.cache.digest import DIGEST_LENGTH, key_of
 from oncemap.cache.fingerprint import Fingerprint
 from oncemap.cache.fingerprint.code import summarise
+from oncemap.cache.fingerprint.hash_seed import uses_of_hash_seed
 from oncemap.cache.store import MissingObjectError
 from oncemap.frames import warn
 from oncemap.plan.node import Made, Node, Op, Stream
@@ -35,6 +36,10 @@ _CARRIES = (
 _DISCARDS = (
     "{step} changes {names}, but runs on a copy, so your own stays as it is. Return such values as a column, or "
     "pass stateful=False to confirm that they are not needed."
+)
+_HASHES = (
+    "{step} uses {names}, which for text differs in each process, so it runs in this one, and again in each run unless "
+    "PYTHONHASHSEED is set. Use hashlib, zlib.crc32 or sorted; or pass stateful=False if no text is hashed."
 )
 # Where an input is endless, its epochs' indices begin this far apart.
 _ENDLESS_EPOCH_ROWS = 1 << 40
@@ -90,7 +95,9 @@ class StepOp(Op):
         self._streamed: list[SetAside] = []
         self._is_current = True  # Whether the function may be taken to be as it was studied.
         step = plan(function)
-        is_sequential = bool(function.state.carried) if work.stateful is None else work.stateful
+        # Carried state keeps it in one process anyway, and mostly its hashes go into a set of those seen.
+        hashing = uses_of_hash_seed(function.found) if work.stateful is None and not function.state.carried else []
+        is_sequential = bool(function.state.carried or hashing) if work.stateful is None else work.stateful
         is_relayed = work.function is not None and not (is_lazy or settings.is_nested or work.options.is_pooled)
         self._relay = relay_of(work.function) if is_relayed else None
         self._split: int | None = None
@@ -98,7 +105,7 @@ class StepOp(Op):
         self._step = replace(
             step,
             function_name=function.name,
-            function_key=function.key,
+            function_key=key_of(function.key, str(hash("oncemap"))) if hashing else function.key,
             is_positional=step.is_positional or function.is_positional,
             is_sequential=is_sequential,
             differs_by_epoch=differs_by_epoch,
@@ -108,6 +115,8 @@ class StepOp(Op):
         )
         if work.stateful is None and (names := function.state.carried or function.state.discarded):
             self._warn(_CARRIES if function.state.carried else _DISCARDS, names)
+        if hashing:
+            self._warn(_HASHES, hashing)
         if is_lazy:
             function.freeze(self._step.guards_state)
 

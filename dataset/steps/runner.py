@@ -40,6 +40,7 @@ from oncemap.steps.manifest import (
 from oncemap.steps.pieces import Done, Piece
 from oncemap.steps.spares import SpareRecord
 from oncemap.steps.step import RunOptions, Step
+from oncemap.steps.view_check import ViewCheck
 from oncemap.steps.worker import StepJob
 
 _MAX_SHOWN_TYPE = 40
@@ -168,6 +169,7 @@ class _Run:
         scheduler = self._ledger.scheduler = Scheduler(
             job, chain([first], pieces), source.num_rows, placement, step.is_sequential
         )
+        check_view = ViewCheck(step.name)
         progress = Progress(step.options.desc or step.name, source.num_rows, " rows", settings.progress)
         try:
             with closing(progress), closing(scheduler.results(progress.advance)) as results:
@@ -179,6 +181,7 @@ class _Run:
                     if record is not None:
                         record.note(piece, outcome)
                     if outcome.done is not None:
+                        check_view(outcome.inputs)
                         if reason and not outcome.is_reused and not self._ledger.computed_blocks:
                             progress.say(f"{step.name}: recomputing, {reason}")
                         self._accept(piece, outcome.done, outcome.is_reused)

@@ -1,7 +1,8 @@
 """Steps that work on Arrow data and run no code of the user's."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
@@ -15,10 +16,10 @@ from oncemap.steps.function import StudiedFunction
 from oncemap.steps.step import RunOptions, Step
 from oncemap.values.buffers import as_array
 from oncemap.values.cast import cast
-from oncemap.values.convert import conform, rebuild_list
+from oncemap.values.convert import conform, rebuild_list, to_values
 from oncemap.values.encode import to_array
 from oncemap.values.features import feature_of
-from oncemap.values.types import exported_type, is_list
+from oncemap.values.types import JSON, exported_type, is_json, is_list
 
 _RUN_ROWS = 16_384
 OPTIONS = RunOptions(min_run_rows=_RUN_ROWS, max_run_rows=_RUN_ROWS)
@@ -115,20 +116,31 @@ class Casting(Tabular):
 class Relabelling(Casting):
     """Replaces each value, also within lists, by its number."""
 
-    numbers: Mapping[Any, int]
+    numbers: Sequence[tuple[Any, int]]  # Not a dict, in which 0.0 and -0.0 would be one.
     kind = "encode"
 
     def parameters(self) -> dict[str, Any]:
-        return {**super().parameters(), "numbers": repr(self.numbers)}
+        pairs = ", ".join(f"{value!r}: {number}" for value, number in self.numbers)
+        return {**super().parameters(), "numbers": f"{{{pairs}}}"}
+
+    @cached_property
+    def _by_text(self) -> dict[str | None, int]:
+        return {_text_of(value): number for value, number in self.numbers}
 
     def columns(self, arrays: Mapping[str, pa.ChunkedArray]) -> dict[str, pa.Array]:
         return {name: self._numbered(as_array(array), self.target.field(name).type) for name, array in arrays.items()}
 
     def _numbered(self, array: pa.Array, target: pa.DataType) -> pa.Array:
-        import pyarrow.compute as pc
-
         array = conform(array, exported_type(array.type))
         if is_list(array.type):
             return rebuild_list(array, target, self._numbered)
-        places = pc.index_in(array, conform(to_array(list(self.numbers)), array.type))
-        return conform(to_array(list(self.numbers.values())), target).take(places)
+        encoded = (array.storage if is_json(array.type) else array).dictionary_encode("encode")
+        distinct = (
+            pa.ExtensionArray.from_storage(JSON, encoded.dictionary) if is_json(array.type) else encoded.dictionary
+        )
+        numbers = [self._by_text.get(_text_of(value)) for value in to_values(distinct)]
+        return conform(to_array(numbers), target).take(encoded.indices)
+
+
+def _text_of(value: Any) -> str | None:
+    return None if value is None else str(value)

@@ -22,6 +22,7 @@ IMAGE_EXTENSIONS = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".
 AUDIO_EXTENSIONS = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aif", ".aiff", ".au", ".caf")
 
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+_MAX_CHANNELS = 8
 
 
 class UndecodableError(ValueError):
@@ -63,9 +64,16 @@ class Image:
         """Without loss. It takes a PIL image, or its pixels."""
         if not is_image(type(value)):
             pixels = np.asarray(value)
-            if pixels.dtype.kind in "iu" and pixels.size and pixels.min() >= 0 and pixels.max() < 256:
-                pixels = pixels.astype(np.uint8)
+            if pixels.dtype.kind in "iu" and pixels.size:
+                fitting = (np.iinfo(kind) for kind in (np.uint8, np.uint16, np.int32))
+                pixels = pixels.astype(
+                    next((each.dtype for each in fitting if each.min <= pixels.min() <= pixels.max() <= each.max), "i8")
+                )
             value = _library("PIL.Image", "image").fromarray(pixels)
+        if value.mode == "P" and value.palette and (value.getextrema() or [0])[-1] >= len(value.getpalette()) // 3:
+            # Pillow keeps only as many bits as the palette needs, and masks have labels beyond it.
+            value, mode = value.copy(), value.palette.mode
+            value.putpalette(bytes(value.getpalette(mode)).ljust(256 * len(mode), b"\0"), mode)
         options = {"format": "PNG", "compress_level": 1} if value.mode in _PNG_MODES else {"format": "TIFF"}
         value.save(stream := io.BytesIO(), **options)
         return stream.getvalue()
@@ -84,7 +92,7 @@ class Audio:
 
     @property
     def pa_type(self) -> pa.DataType:
-        return _marked(AUDIO, self.sampling_rate, self.num_channels) if self.decode else STORED_FILE
+        return _marked(AUDIO, int(self.sampling_rate or 0), self.num_channels) if self.decode else STORED_FILE
 
     def decoded(self, data: bytes, path: str | None) -> Any:
         frames, rate = _library("soundfile", "audio").read(io.BytesIO(data), dtype="float32", always_2d=True)
@@ -96,7 +104,9 @@ class Audio:
 
     def encoded(self, value: Any) -> bytes:
         """It takes a dict of array and sampling_rate."""
-        samples, stream = np.asarray(value["array"], np.float32).T, io.BytesIO()
+        samples, stream = np.asarray(value["array"], np.float32), io.BytesIO()
+        # soundfile has a row for each frame, and most other libraries one for each channel.
+        samples = samples if samples.ndim == 2 and len(samples) > _MAX_CHANNELS >= samples.shape[1] else samples.T
         # Unlike WAV, AU has no time of writing in its header.
         _library("soundfile", "audio").write(stream, samples, value["sampling_rate"], "FLOAT", format="AU")
         return stream.getvalue()
@@ -128,7 +138,8 @@ def content_of(data: bytes | None, path: str | None) -> bytes:
     if data is not None:
         return data
     storage, url = locate(path or "")
-    note_listing(url, is_file=not storage.is_remote)
+    # A relative path is another file for a program in another folder.
+    note_listing(url if "://" in (path or "") else path or url, is_file=not storage.is_remote)
     if not path or (data := storage.read(url)) is None:
         raise UndecodableError(f"There is no file {public_url(url)}.")
     return data

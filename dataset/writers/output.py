@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
@@ -10,7 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from oncemap.cache.digest import key_of
-from oncemap.cache.storage import FileVersion, SourceChangedError, locate, public_url
+from oncemap.cache.storage import FileVersion, SourceChangedError, locate, public_url, spelt_as
 from oncemap.cache.storage.requests import at_once
 from oncemap.cache.store import Cache
 from oncemap.cluster.progress import Progress
@@ -77,7 +78,9 @@ class Output:
 
     def _by_name(self, files: Iterable[FileVersion]) -> dict[str, FileVersion]:
         prefix = f"{self.root}/"
-        return {file.url.removeprefix(prefix): file for file in files if file.url.startswith(prefix)}
+        return {
+            url.removeprefix(prefix): file for file in files if (url := spelt_as(prefix, file.url)).startswith(prefix)
+        }
 
     def _look(self) -> None:
         listed = self.storage.find(self.root)
@@ -132,7 +135,7 @@ class Output:
             raise SourceChangedError.at(self._sources[min(gone)].url)
         for source, now in ((self._sources[name], self._existing[name]) for name in read):
             # Some filesystems write a time in one way in a listing, and in another for one file.
-            if now.stamp != source.stamp and not source.is_unversioned and self.storage.find(now.url) != [source]:
+            if now.stamp != source.stamp and not source.is_unversioned and self.storage.find(source.url) != [source]:
                 raise SourceChangedError.at(source.url)
         if nested := [name for name in data if not all("=" in folder for folder in name.split("/")[:-1])]:
             raise FileExistsError(
@@ -229,5 +232,6 @@ def _write_shard(write: Callable[[Shard], dict[str, int]], receipts: Cache | Non
     names = write(shard)
     if receipts is not None:
         # The names alone do not tell whether a shard has reached all its partitions.
-        receipts.put_record("blocks", _receipt(shard), list(names))
+        with suppress(PermissionError):  # With a read-only cache, a repeated write begins anew.
+            receipts.put_record("blocks", _receipt(shard), list(names))
     return names

@@ -95,3 +95,24 @@ print(done.stats()[-1].executor, set(done["m"]), sorted(int(line.split()[1]) for
 """
     done = run_script(PREAMBLE + script, tmp_path, ONCEMAP_EXECUTOR="auto", ONCEMAP_PROGRESS="0")
     assert done.stdout == "processes {3} True\n" and not done.stderr
+
+
+def test_hashes_and_late_settings_are_the_programs(tmp_path):
+    script = """
+LABELS = set("abcdefgh")
+def distinct(function):
+    return {str(value) for value in ds.map(lambda row: where(row) | {"v": function()}, desc="")["v"]}
+
+ds.map(where)
+os.environ.update(TZ="JST-9", CUDA_VISIBLE_DEVICES="3")
+time.tzset()
+print(distinct(lambda: f"{time.localtime(0).tm_hour} {os.environ.get('CUDA_VISIBLE_DEVICES')}"))
+ds = ds.take(40)
+for function in (lambda: hash("a"), lambda: list(LABELS).index("a"), lambda: [*enumerate(LABELS)][0][1]):
+    print(len(distinct(function)))
+"""
+    assert run_script(PREAMBLE + script, tmp_path, ONCEMAP_EXECUTOR="auto").stdout.split("\n") == [
+        "{'9 3'}",
+        *"111",
+        "",
+    ]

@@ -41,6 +41,32 @@ def test_auto_joins_the_cluster_that_it_is_given(tmp_path, cluster, join):
     assert done.stdout.splitlines()[-1] == """{'n': 1, 'm': 2, 'mode': "the driver's"} ray []"""
 
 
+def test_a_cluster_that_lacks_the_programs_folder_or_variable_is_an_error(tmp_path, cluster):
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app/stop.txt").touch()
+    script = """
+        import glob, oncemap, os
+        ds = oncemap.Dataset.from_dict({"k": ["A"]})
+        def setting(row):
+            return {"v": os.environ.get("FOR_" + row["k"], "unset")}
+        looking = [lambda row: {"v": os.path.exists("stop.txt")}, lambda row: {"v": glob.glob("*.txt")}, setting]
+        for function in looking:
+            for each in (ds, ds.lazy()):
+                try:
+                    print(list(each.map(function)))
+                except RuntimeError as error:
+                    print(str(error).partition(",")[0])
+        print(ds.map(setting, depends_on=["FOR_A"])[0]["v"])
+    """
+    variables = {"ONCEMAP_EXECUTOR": "auto", "RAY_ADDRESS": cluster[0], "FOR_A": "set", **cluster[1]}
+    assert run_script(script, tmp_path / "app", **variables).stdout.splitlines()[-7:] == [
+        *["map(<lambda>) looked at 'stop.txt'"] * 2,
+        *["map(<lambda>) looked at '.'"] * 2,
+        *["map(setting) read the variable FOR_A"] * 2,
+        "set",
+    ]
+
+
 def test_an_address_that_does_not_answer_is_a_quick_error(tmp_path, cluster):
     script = """
         import oncemap

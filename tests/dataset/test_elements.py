@@ -172,3 +172,24 @@ def test_element_transforms_see_the_format():
 def test_epochs_can_be_alike():
     noise = list(Dataset.range(2).random_map(lambda n, rng: rng.random(), seed=0).repeat(2, reseed_each_epoch=False))
     assert noise[:2] == noise[2:]
+
+
+def test_a_scan_may_change_its_state_in_place():
+    def add(state, n):
+        state += n
+        return state, state
+
+    assert [total.item() for total in Dataset.range(6).scan(np.zeros(1), add)] == [0, 1, 3, 6, 10, 15]
+
+
+def test_batches_keep_their_values_or_say_why_not():
+    assert Dataset.source([2**63 + 1, 1]).batch(2)[0].tolist() == [2**63 + 1, 1]
+    ds = Dataset.source([{"ids": np.ones(size, np.uint16), "n": size} for size in (1, 2)])
+    assert ds.padded_batch(2, padding_values={"ids": -100, "n": None})[0]["ids"].tolist() == [[1, -100], [1, 1]]
+    with pytest.raises(ValueError, match="an entry for 'n' too"):
+        ds.padded_batch(2, padding_values={"ids": 0})
+    with pytest.raises(ValueError, match="Cannot pad numbers with ''"):
+        ds.padded_batch(2, padding_values="")
+    with pytest.raises(TypeError, match="zip takes datasets"):
+        ds.zip(["a", "b"])
+    assert list(Dataset.from_dict({"v": [{"a": 1}, None]}).window(2)[0]["v"]) == [{"a": 1}, None]

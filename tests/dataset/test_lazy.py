@@ -60,9 +60,10 @@ def test_neighbouring_steps_run_in_one_task(tmp_path):
 
         return {name: ray.get_runtime_context().get_task_id(), "n": row["n"]}
 
-    ds = in_files(tmp_path / "data", *BLOCKS[:4]).lazy()
+    # A block of several rows is shared out if it is slow.
+    ds = in_files(tmp_path / "data", *([{"n": n}] for n in range(16))).lazy()
     ds = ds.map(note, fn_kwargs={"name": "a"}).filter(lambda row: row["n"] % 2).map(note, fn_kwargs={"name": "b"})
-    assert [row["a"] == row["b"] for row in ds] == [True] * 20
+    assert [row["a"] == row["b"] for row in ds] == [True] * 8
 
 
 def test_a_lazy_step_keeps_the_function_as_it_was_at_the_call():

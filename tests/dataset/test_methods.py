@@ -1,5 +1,6 @@
 """The other methods of `datasets`, with the real one as the oracle."""
 
+import datetime
 import inspect
 import io
 import json
@@ -9,6 +10,7 @@ import time
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -185,3 +187,35 @@ def test_the_columns_that_a_lazy_format_shows_do_not_depend_on_the_pace():
 
     ds = oncemap.Dataset.from_dict({"a": range(40), "hidden": range(40)}).with_format(None, ["a"]).lazy()
     assert ds.map(late).materialize()[39] == {"a": 39, "b": 1}
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        pa.array([-0.0, 0.0, 1.0, float("nan"), None]),
+        pa.array([1, 2, 1000], pa.duration("ns")),
+        pa.array([datetime.datetime(2021, 10, 31, hour, 30) for hour in (0, 1)], pa.timestamp("s", "Europe/Berlin")),
+        pa.array(["None", None, "a"]),
+    ],
+)
+@pytest.mark.parametrize("include_nulls", [False, True])
+def test_class_labels_name_their_values(values, include_nulls):
+    ds = oncemap.Dataset.from_arrow(pa.table({"v": values})).class_encode_column("v", include_nulls)
+    names = [None if number is None else ds.features["v"].names[number] for number in ds["v"]]
+    assert names == [str(value) if include_nulls or value is not None else None for value in values.to_pylist()]
+
+
+def test_labels_cannot_be_aligned_with_numbers_that_have_gaps():
+    ds = oncemap.Dataset.from_dict({"v": ["a", "b"]}).class_encode_column("v")
+    with pytest.raises(ValueError, match="must be 0 to 1"):
+        ds.align_labels_with_mapping({"a": 2, "b": 1}, "v")
+
+
+@pytest.mark.parametrize("wrap", [lambda n: n, lambda n: [n], lambda n: {"n": n}], ids=["plain", "list", "dict"])
+def test_a_gap_rounds_no_integer(wrap):
+    numbers = [123456789, 7, None, 2**40 + 1]
+    ds = oncemap.Dataset.from_dict({"v": list(map(wrap, numbers))}).with_format("numpy")
+    assert exactly(list(ds)) == exactly([ds[at] for at in range(4)])
+    assert "int64" in str(np.asarray(ds[0]["v"]["n"] if wrap(0) == {"n": 0} else ds[0]["v"]).dtype)
+    batch = [each["n"] for each in ds[:]["v"]] if wrap(0) == {"n": 0} else ds[:]["v"]
+    assert np.ravel(batch)[[0, 3]].tolist() == [123456789, 2**40 + 1]

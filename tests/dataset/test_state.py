@@ -342,16 +342,21 @@ def test_functions_in_two_threads_both_look_at_files(tmp_path):
     assert ds.map(outer)[0]["v"] == [True, True] and os.stat is stat
 
 
-def test_a_packages_data_counts(tmp_path):
-    (tmp_path / "words").mkdir()
-    (tmp_path / "words/__init__.py").touch()
+def test_a_packages_data_counts(tmp_path, executor):
     script = """
-    import oncemap, pkgutil, words
-    print(oncemap.Dataset.from_dict({"n": [1]}).map(lambda row: {"v": pkgutil.get_data("words", "list")})[0]["v"])
+    import importlib.resources, oncemap, pkgutil, words
+    readers = [
+        lambda row: {"v": pkgutil.get_data("words", "list")},
+        lambda row: {"v": (importlib.resources.files("words") / "list").read_bytes()},
+        lambda row: {"v": (importlib.resources.files(words) / "list").read_bytes()},
+    ]
+    print(*(oncemap.Dataset.from_dict({"n": [1]}).map(read)[0]["v"].decode() for read in readers))
     """
-    for text in "ab":
-        (tmp_path / "words/list").write_text(text)
-        assert run_script(script, tmp_path).stdout == f"b'{text}'\n"
+    for checkout, text in [("main", "a"), ("main", "b"), ("branch", "c")][: 3 if executor == "inline" else 1]:
+        (package := tmp_path / checkout / "words").mkdir(parents=True, exist_ok=True)
+        (package / "__init__.py").touch()
+        (package / "list").write_text(text)
+        assert run_script(script, package.parent).stdout.split() == [text] * 3
 
 
 def test_a_client_from_a_cached_getter_is_made_anew(ds):
@@ -407,3 +412,16 @@ def test_a_later_split_follows_what_earlier_ones_read_and_kept(tmp_path):
     for text, kept in (("a", 0), ("a", 0), ("b", 1)):
         (tmp_path / "train").write_text(text)
         assert run() == kept
+
+
+def test_hashes_of_text_are_those_of_this_process(tmp_path):
+    script = """
+    import oncemap
+    ds = oncemap.Dataset.from_dict({"word": ["a"]})
+    hashed = ds.map(lambda row: {"v": hash(row["word"])})
+    numbers = ds.map(lambda row: {"v": hash(len(row["word"]))}, stateful=False)
+    print(hashed[0]["v"] == hash("a"), *(each.stats()[-1].rows_computed for each in (hashed, numbers)))
+    """
+    runs = [run_script(script, tmp_path, PYTHONHASHSEED=seed) for seed in "121"]
+    assert [run.stdout for run in runs] == ["True 1 1\n", "True 1 0\n", "True 0 0\n"]
+    assert runs[0].stderr.count("uses `hash`, which for text differs in each process") == 1

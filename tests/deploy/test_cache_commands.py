@@ -170,3 +170,8 @@ def test_another_servers_bucket_is_not_taken_for_the_local_clusters(s3, tmp_path
     run_script("import oncemap; oncemap.Dataset.from_dict({'n': [1]}).map(lambda row: {'m': 2})", tmp_path)
     pruned = subprocess.run([PROGRAM, "cache", "prune", "--max-size", "0", "--json"], capture_output=True, check=True)
     assert len(json.loads(pruned.stdout)["steps"]) == 1 and not s3.find(f"{local.cache_url}/v1/objects")
+
+
+def test_a_cache_of_an_unknown_kind_is_an_error_in_json():
+    done = CliRunner().invoke(main, ["cache", "ls", "--cache", "unheard://x", "--json"])
+    assert done.exit_code == 1 and "unheard" in json.loads(done.stdout)["error"]

@@ -55,7 +55,10 @@ def _samples(stream: Any) -> Iterator[Record | LineError]:
         with tarfile.open(fileobj=stream, mode="r|", tarinfo=_StrictInfo, bufsize=streams.BUFFER_BYTES) as archive:
             while member := archive.next():
                 archive.members.clear()  # type: ignore[attr-defined]
-                if not (member.isfile() and (named := _STEM_AND_FIELD.fullmatch(member.name))):
+                named = _STEM_AND_FIELD.fullmatch(member.name)
+                if named and member.islnk():
+                    yield LineError(number, f"{member.name!r} is only a link. Pack it with tar --hard-dereference.")
+                if not (named and member.isfile()):
                     continue
                 if fields and named[1] != key:
                     yield _sample(number, key, fields)

@@ -358,3 +358,13 @@ def test_an_option_that_is_a_set_has_one_key(tmp_path):
         print(load_dataset("csv", data_files="a.csv", na_values=set("xyzuvw"))["train"].stats()[0].rows_computed)
     """
     assert [run_script(script, tmp_path, PYTHONHASHSEED=seed).stdout for seed in "12"] == ["1\n", "0\n"]
+
+
+def test_a_hard_link_in_a_tar_file_is_not_dropped_silently(tmp_path):
+    (tmp_path / "0.txt").write_text("same")
+    os.link(tmp_path / "0.txt", tmp_path / "1.txt")
+    with tarfile.open(tmp_path / "data.tar", "w") as archive:
+        for name in ("0.txt", "1.txt"):
+            archive.add(tmp_path / name, name)
+    with pytest.raises(MalformedFileError, match=r"'1\.txt' is only a link"):
+        load_dataset("webdataset", data_files=tmp_path / "data.tar")

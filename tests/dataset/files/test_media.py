@@ -7,7 +7,18 @@ import PIL.Image
 import pytest
 import soundfile
 
-from oncemap import Audio, ClassLabel, Dataset, Features, Image, MalformedFileError, Value, load_dataset, load_from_disk
+from oncemap import (
+    Audio,
+    ClassLabel,
+    Dataset,
+    Features,
+    Image,
+    MalformedFileError,
+    Value,
+    concatenate_datasets,
+    load_dataset,
+    load_from_disk,
+)
 
 
 def picture(shade, size=(4, 3)):
@@ -137,3 +148,31 @@ def test_audio_and_other_files_in_a_zip(tmp_path):
     assert np.array_equal(made[0]["audio"]["array"], wave)
     files = load_dataset("filefolder", data_files=tmp_path / "a.zip", split="train", drop_labels=True)
     assert files[0] == {"file": {"bytes": sound.getvalue(), "path": f"{tmp_path}/a.zip/no/1.wav"}}
+
+
+def test_a_relative_path_is_of_the_working_folder(tmp_path, monkeypatch):
+    for shade in (1, 2):
+        (tmp_path / str(shade)).mkdir()
+        monkeypatch.chdir(tmp_path / str(shade))
+        picture(shade).save("x.png")
+        ds = Dataset.from_dict({"image": ["x.png"]}).cast_column("image", Image())
+        assert ds.map(lambda row: {"v": row["image"].getpixel((0, 0))[0]})["v"] == [shade]
+        ds.save_to_disk("saved")
+        assert load_from_disk("saved")[0]["image"].getpixel((0, 0))[0] == shade
+
+
+def test_columns_that_are_decoded_otherwise_are_not_joined():
+    ds = Dataset.from_dict({"image": ["x.png"]})
+    with pytest.raises(ValueError, match="'image' is decoded with other options in dataset 1"):
+        concatenate_datasets([ds.cast_column("image", Image(mode)) for mode in (None, "L")])
+
+
+def test_pixels_and_samples_are_stored_as_they_are():
+    mask = PIL.Image.frombytes("P", (4, 1), bytes([0, 1, 2, 255]))
+    mask.putpalette([0, 0, 0, 9, 9, 9, 99, 99, 99])
+    images = [Dataset.from_dict({"v": [value]}).cast_column("v", Image()) for value in (mask, [[500]], [[-70_000]])]
+    assert [plain(ds)[0]["v"] for ds in images] == [[[0, 1, 2, 255]], [[500]], [[-70_000]]]
+    frames = np.arange(40, dtype=np.float32).reshape(20, 2)
+    sounds = Dataset.from_dict({"v": [{"array": each, "sampling_rate": 16_000} for each in (frames, frames.T)]})
+    heard = sounds.cast_column("v", Audio(16e3, num_channels=2))
+    assert [row["v"]["array"].tolist() for row in heard] == [frames.T.tolist()] * 2

@@ -302,3 +302,47 @@ def test_other_files_in_a_folder_give_no_rows(tmp_path):
         splits = load_dataset("json", data_dir=folder)
     assert {name: ds["n"][:] for name, ds in splits.items()} == {"train": [0], "test": [1]}
     assert load_dataset("json", data_files=f"{folder}/train_code.zip")["train"]["n"] == [9]
+
+
+def test_a_change_of_the_aws_variables_takes_effect(bucket, proxy, monkeypatch):
+    ds = Dataset.from_dict({"n": [1]})
+    ds.write_json(f"{bucket}/first")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.options["endpoint_url"])
+    ds.write_json(f"{bucket}/second")
+    assert "second/part" in str(proxy.set())
+
+
+@pytest.mark.timeout(60)
+def test_a_token_that_cannot_be_sent_is_not_tried_again(bucket):
+    Dataset.from_dict({"n": [1]}).write_json(f"{bucket}/out")
+    with pytest.raises(OSError, match="Cannot") as caught:
+        load_dataset(f"{bucket}/out", storage_options={"key": "a", "secret": "b", "token": "hunter2\n"})
+    assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("place", "message"),
+    [
+        ("s3://key:hunter2@bucket/out", "cannot hold credentials"),
+        ("s3://key:a/hunter2@bucket/out", "cannot hold credentials"),
+        (Path("s3://key:a/hunter2@bucket/out"), "s3://bucket/out has lost a slash"),
+    ],
+)
+def test_urls_that_cannot_be_meant(place, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for use in (Dataset.from_dict({"n": [1]}).write_json, lambda place: load_dataset("json", data_files=place)):
+        with pytest.raises(ValueError, match=message) as caught:
+            use(place)
+        assert "hunter2" not in str(caught.value)
+
+
+def test_a_folder_in_a_bucket_may_have_wildcards_in_its_name(bucket):
+    Dataset.from_dict({"n": [1]}).write_json(f"{bucket}/what?")
+    assert load_dataset("json", data_files=f"{bucket}/what?", split="train")["n"] == [1]
+
+
+def test_a_source_is_guarded_under_both_schemes_of_s3(s3, bucket):
+    s3.pipe({f"{bucket}/data/{name}.jsonl": b'{"n": 1}' for name in "xy"})
+    ds = load_dataset("json", data_files=f"{bucket}/data/x.jsonl".replace("s3:", "s3a:"), split="train")
+    with pytest.raises(FileExistsError, match=r"also y\.jsonl, which would be lost"):
+        ds.write_json(f"{bucket}/data", overwrite=True)
