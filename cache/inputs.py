@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 ABSENT = "absent"
 ALL_NAMES = "*"  # the "variable" of code that goes through the whole environment
+HASH_SEED = "=hash seed"  # No real variable has that sign in its name.
 _MAX_VARIANTS = 4
 
 
@@ -40,6 +41,8 @@ def observe(kind: InputKind, name: str, earlier: Input | None = None) -> Input:
         return Input(kind, name, key_of(os.getcwdb()))
     if kind == "variable" and name == ALL_NAMES:
         return Input(kind, name, key_of(sorted(os.environb)))
+    if kind == "variable" and name == HASH_SEED:
+        return Input(kind, name, key_of(str(hash(HASH_SEED))))
     if kind == "variable":
         value = os.environb.get(os.fsencode(name))
         return Input(kind, name, ABSENT if value is None else key_of(name, value))

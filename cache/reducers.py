@@ -1,5 +1,6 @@
 """How to copy the objects that pickle refuses, names or breaks, although the fingerprint takes them."""
 
+import copyreg
 import functools
 import os
 import struct
@@ -7,7 +8,8 @@ import sys
 import threading
 import uuid
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from inspect import isbuiltin
+from types import ModuleType
 from typing import Any
 
 from oncemap.cache.fingerprint import libraries, rules
@@ -50,6 +52,10 @@ def reduce_special(value: Any) -> Reduction | None:
             return getattr, (os.environ, value.__name__)
         # Its `__dict__` is that of its function, which may be a decorator's wrapper.
         return None
+    if names[0] == "tokenizers.Tokenizer" and value.encode_special_tokens:
+        return (*value.__reduce_ex__(5)[:3], None, None, _set_up_tokenizer)
+    if names[0] == "spacy.vocab.Vocab" and (changed := libraries.changed_stop_words(value)):
+        return (*copyreg.dispatch_table[type(value)](value), changed, None, None, _set_stop_words)
     if names[0] == "builtins.object":
         return _by_name(value, sys.modules.copy())
     return _reduce_library_object(value, names)
@@ -68,22 +74,22 @@ def _reduce_library_object(value: Any, names: tuple[str, ...]) -> Reduction | No
         build, arguments, state = value.__reduce_ex__(5)[:3]
         return build, arguments, state | {"_random_state": _NumpysGenerator()}
     # Pickle would take a wrapper for its name in the user's module, and call a Template's __new__ without arguments.
-    is_wrapper = "__wrapped__" in state and not library_version(state.get("__module__")) and _is_named(value)
-    if is_wrapper or names[0] == "jinja2.environment.Template" or libraries.is_parametrized(value):
+    is_wrapper = "__wrapped__" in state and not library_version(state.get("__module__"))
+    is_compiled = any("__new__" in vars(base) and isbuiltin(base.__new__) for base in kind.__mro__[:-1])
+    if (
+        (is_wrapper and not is_compiled)
+        or names[0] == "jinja2.environment.Template"
+        or libraries.is_parametrized(value)
+    ):
         return _new_object, (kind,), state, None, None, _update_state
     return None
-
-
-def _is_named(value: Any) -> bool:
-    with suppress(TypeError, NotImplementedError):
-        return isinstance(value.__reduce_ex__(5), str)
-    return False
 
 
 def _by_name(sentinel: object, modules: Iterable[str]) -> Reduction | None:
     """A copy of a library's sentinel, such as dataclasses.MISSING, would fail every `is`."""
     for module in modules:
-        members = getattr(sys.modules.get(module), "__dict__", {})
+        # A look at a lazy module would load it.
+        members = vars(found) if type(found := sys.modules.get(module)) is ModuleType else {}
         name = next((name for name, member in list(members.items()) if member is sentinel), None)
         if name is not None and library_version(module):
             return getattr, (sys.modules[module], name)
@@ -95,6 +101,16 @@ class _NumpysGenerator:
 
     def __reduce__(self) -> Reduction:
         return getattr, (sys.modules["numpy.random.mtrand"], "_rand")
+
+
+def _set_up_tokenizer(tokenizer: Any, state: bytes) -> None:
+    tokenizer.__setstate__(state)
+    tokenizer.encode_special_tokens = True
+
+
+def _set_stop_words(vocab: Any, changed: list[tuple[str, bool]]) -> None:
+    for word, is_stop in changed:
+        vocab[word].is_stop = is_stop
 
 
 def _call(function: Callable[..., Any], keywords: dict[str, Any]) -> Any:

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, wraps
+from glob import has_magic
 from inspect import isroutine
 from pkgutil import resolve_name
 from types import CodeType, FrameType, ModuleType
@@ -29,7 +30,7 @@ _EVENTS: dict[str, InputKind] = {
     "os.scandir": "folder",
 }
 _DEVICE = re.compile("/proc/|/sys/|/dev/(?!shm/)")
-_GLOB = re.compile(r"(?P<folder>[^*\n]*/)?+[\w.=-]*+\*[\w.=*?/-]*")
+_GLOB = re.compile(r"(?:(?P<folder>[^*?\[\n]*/).{0,255}|[\w.=*?\[\]/-]{0,255})(?:\*|\.\w+)")
 _NOT_FILE_NAMES = ("", ":memory:")
 _WRITING = os.O_WRONLY | os.O_TRUNC | os.O_EXCL
 # What these open is not data: modules, and source lines for warnings.
@@ -265,10 +266,11 @@ def _named_in(given: Any) -> Iterator[tuple[InputKind, Any]]:
     for name in given if is_list else [given]:
         if not isinstance(name, str | os.PathLike):
             continue
-        if _exists(name):
-            yield "listing" if os.path.isdir(name) else "file", name
-        elif (glob := _GLOB.fullmatch(os.fsdecode(name))) and _exists(glob["folder"] or "."):
-            yield "listing", name
+        path = os.path.expanduser(os.fsdecode(name).removeprefix("file://"))
+        if _exists(path):
+            yield "listing" if os.path.isdir(path) else "file", path
+        elif has_magic(path) and (glob := _GLOB.fullmatch(path)) and _exists(glob["folder"] or "."):
+            yield "listing", path
 
 
 @cache

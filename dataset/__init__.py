@@ -27,7 +27,7 @@ from oncemap.values.features import (
 )
 from oncemap.values.media import Audio, Image
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 
 __all__ = [
     "Array2D",

@@ -66,7 +66,7 @@ class Format:
         for name, column in columns.items() if self.type in ("numpy", "torch") and ELEMENT not in columns else ():
             array, is_formatted = as_array(column), self.columns is None or name in self.columns
             # A null turns integers into floats, but only in its own batch.
-            if is_formatted and not _holds_nulls(array) and (dense := dense_values(array)) is not None:
+            if is_formatted and not _holds_integer_gaps(array) and (dense := dense_values(array)) is not None:
                 whole[name] = self.arrays_for(name, is_disposable).finished(dense)
         others = {name: column for name, column in columns.items() if name not in whole}
         for start, stop in pairwise(bounds):
@@ -151,10 +151,6 @@ class Format:
 
 def sliced(columns: Columns, start: int, stop: int) -> dict[str, pa.ChunkedArray]:
     return {name: column.slice(start, stop - start) for name, column in columns.items()}
-
-
-def _holds_nulls(array: pa.Array) -> bool:
-    return bool(array.null_count) or (is_list(array.type) and _holds_nulls(array.flatten()))
 
 
 def _holds_integer_gaps(array: pa.Array) -> bool:

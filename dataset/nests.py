@@ -22,9 +22,12 @@ def _across(elements: Sequence[Any], join: Callable[..., Any], structure: tuple[
         raise ValueError("The elements of a batch must have the same structure. For lists, see padded_batch.")
 
     def member(key: Any) -> Any:
-        if any(isinstance(setting, dict) and key not in setting for setting in settings):
-            raise ValueError(f"The padded shapes and values need an entry for {key!r} too, which may be None.")
-        inner = [setting[key] if isinstance(setting, dict | tuple) else setting for setting in settings]
+        try:
+            inner = [setting[key] if isinstance(setting, dict | tuple) else setting for setting in settings]
+        except KeyError:
+            raise ValueError(
+                f"The padded shapes and values need an entry for {key!r} too, which may be None."
+            ) from None
         return _across([element[key] for element in elements], join, structure, *inner)
 
     return {key: member(key) for key in keys} if isinstance(first, dict) else type(first)(map(member, keys))
@@ -97,6 +100,8 @@ def _with_room_for(fill: Any, dtype: np.dtype[Any], has_values: bool) -> np.dtyp
             raise ValueError(f"Cannot pad numbers with {fill!r}. Give a padding value for each member.")
         return np.result_type(dtype, np.asarray(fill))
     is_outside = type(fill) is int and dtype.kind in "iu" and not np.iinfo(dtype).min <= fill <= np.iinfo(dtype).max
+    if is_outside and dtype == np.uint64:
+        raise ValueError(f"Cannot pad values of type uint64 with {fill}.")
     return np.result_type(dtype, np.min_scalar_type(fill) if is_outside else fill)
 
 

@@ -108,6 +108,10 @@ def cells(function: FunctionType) -> dict[str, CellType]:
     return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
 
+def captured_values(function: FunctionType) -> dict[str, Any]:
+    return function.__globals__ | {name: content_of(cell) for name, cell in cells(function).items()}
+
+
 def content_of(cell: CellType) -> Any:
     try:
         return cell.cell_contents

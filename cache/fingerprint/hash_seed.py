@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from types import FunctionType
 
-from oncemap.cache.fingerprint.bindings import cells, content_of
+from oncemap.cache.fingerprint.bindings import captured_values
 from oncemap.cache.fingerprint.bytecode import is_captured, scopes
 from oncemap.cache.fingerprint.result import Fingerprint
 
-_NUMBERING = ("enumerate", "list", "tuple")
+_NUMBERING = ("enumerate", "zip", "list", "tuple")
 
 
 def uses_of_hash_seed(found: Fingerprint) -> list[str]:
@@ -17,7 +17,7 @@ def uses_of_hash_seed(found: Fingerprint) -> list[str]:
 
 
 def _uses_in(function: FunctionType) -> Iterator[str]:
-    known = function.__globals__ | {name: content_of(cell) for name, cell in cells(function).items()}
+    known = captured_values(function)
     for scope in scopes(function.__code__):
         for at, op in enumerate(scope.ops):
             if op.name != "LOAD_GLOBAL" or op.arg in known:
@@ -26,6 +26,6 @@ def _uses_in(function: FunctionType) -> Iterator[str]:
                 yield "hash"
             elif op.arg in _NUMBERING and is_captured(argument := scope.ops[at + 1], scope):
                 members = known.get(argument.arg)
-                is_numbered = op.arg == "enumerate" or ("LOAD_ATTR", "index") in [o[:2] for o in scope.ops[at:][3:4]]
+                is_numbered = op.arg in _NUMBERING[:2] or ("LOAD_ATTR", "index") in [o[:2] for o in scope.ops[at:][3:4]]
                 if is_numbered and isinstance(members, set | frozenset) and isinstance(next(iter(members), 0), str):
                     yield f"{op.arg}({argument.arg})"

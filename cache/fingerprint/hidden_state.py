@@ -10,11 +10,12 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import islice, pairwise
 from operator import is_
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from oncemap.cache.fingerprint.bindings import Unbound, cells, class_attribute, content_of, is_user_module
 from oncemap.cache.fingerprint.bytecode import Op, Scope, is_captured, scopes
+from oncemap.cache.fingerprint.code import summarise
 from oncemap.cache.fingerprint.result import Fingerprint
 from oncemap.cache.fingerprint.rules import type_names
 
@@ -34,6 +35,8 @@ _REMOVING = frozenset({"clear", "discard", "remove", "reverse", "rotate", "sort"
 _TAKING = frozenset({"pop", "popitem", "popleft"})
 _MAX_COMPARED_ITEMS = 64
 _CONSTRUCTORS = ("__init__", "__new__", "__post_init__", "__setstate__", "__init_subclass__")
+_STEPS = ("map", "filter")
+_CALLED_BY_LIBRARIES = (*_STEPS, "map_with_index", "random_map", "flat_map", "forward", "transform", "predict")
 _ATTRIBUTE_TESTS = (("LOAD_GLOBAL", "hasattr"), ("LOAD_GLOBAL", "getattr"))
 _FIRST_IN_PLACE_OPERATOR = 13
 _ADDITIONS = (0, 10, 13, 23)  # +, -, += and -=
@@ -77,6 +80,8 @@ def find_hidden_state(found: Fingerprint) -> HiddenState:
     uses: dict[tuple[int, str], list[_Use]] = defaultdict(list)
     receivers = _receivers(found)
     for function in found.functions:
+        if function in receivers and _only_starts_steps(function, found):
+            continue
         for scope in scopes(function.__code__):
             for place, use in _uses_in(function, scope, receivers.get(function, Unbound)):
                 uses[place].append(use)
@@ -145,6 +150,17 @@ def _receivers(found: Fingerprint) -> dict[FunctionType, Any]:
                 if isinstance(method, FunctionType) and name not in _CONSTRUCTORS:
                     receivers[method] = instance
     return receivers
+
+
+def _only_starts_steps(method: FunctionType, found: Fingerprint) -> bool:
+    """As a data module's `setup` does: it hands another method to `map`, and no call of that comes back to it."""
+    name, attributes = method.__name__, summarise(method.__code__).attributes
+    if attributes.isdisjoint(_STEPS) or name.startswith("__") or name in _CALLED_BY_LIBRARIES:
+        return False
+    summaries = (summarise(each.__code__) for each in found.functions if each is not method)
+    is_named = any(name in each.attributes | each.strings for each in summaries)
+    is_handed_over = any(type(each) is MethodType and each.__func__ is method for _, each in found.instances)
+    return not (is_named or is_handed_over)
 
 
 def _uses_in(function: FunctionType, scope: Scope, receiver: Any) -> Iterator[tuple[tuple[int, str], _Use]]:

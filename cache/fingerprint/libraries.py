@@ -10,6 +10,10 @@ DISTRIBUTIONS = ("scipy.stats._distn_infrastructure.rv_generic", "scipy.stats._m
 JITTED = ("numba.core.dispatcher.Dispatcher", "numba.np.ufunc.ufuncbuilder.UFuncDispatcher")
 
 
+def _all_but(unwanted: str, state: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in state.items() if name != unwanted}
+
+
 @rule("pydantic._internal._decorators.Decorator")
 def _pydantic_decorator(decorator: Any) -> Essence:
     # Its `cls_ref` holds an address.
@@ -24,23 +28,20 @@ def _pydantic_call(wrapper: Any) -> Essence:
 @rule("sklearn.base.BaseEstimator")
 def _estimator(estimator: Any) -> Essence:
     # A text vectorizer remembers the address of its stop words.
-    return (
-        type(estimator),
-        {name: value for name, value in estimator.__getstate__().items() if name != "_stop_words_id"},
-    )
+    return (type(estimator), _all_but("_stop_words_id", estimator.__getstate__()))
 
 
 @rule(*DISTRIBUTIONS)
 def _distribution(distribution: Any) -> Essence | None:
     if not global_generator(distribution.random_state):
         return None
-    state = {name: value for name, value in distribution.__getstate__().items() if name != "_random_state"}
+    state = _all_but("_random_state", distribution.__getstate__())
     return (type(distribution), state, IfMentioned(("rvs",), lambda: Named("numpy.random", "random")))
 
 
 @rule(*JITTED)
 def _numba_function(function: Any) -> Essence:
-    state = {name: value for name, value in function._reduce_states().items() if name != "uuid"}
+    state = _all_but("uuid", function._reduce_states())
     # Its types pickle with numbers that follow the order in which they were made.
     return (type(function), state | {name: str(state.get(name)) for name in ("locals", "sigs")})
 
@@ -50,7 +51,19 @@ def _spacy_vocabulary(vocab: Any) -> Essence:
     # Its strings grow with use, and its own pickle holds sets in their order of the moment.
     tables = (vocab.vectors.to_bytes(exclude=["strings"]), vocab.lookups.to_bytes())
     strings = IfMentioned(("strings",), lambda: sorted(vocab.strings))
-    return (type(vocab), tables, vocab.lex_attr_getters, vocab.get_noun_chunks, strings)
+    return (type(vocab), tables, vocab.lex_attr_getters, vocab.get_noun_chunks, changed_stop_words(vocab), strings)
+
+
+def changed_stop_words(vocab: Any) -> list[tuple[str, bool]]:
+    """As by `nlp.vocab["the"].is_stop = False`, which its pickle leaves out."""
+    is_listed = vocab.lex_attr_getters.get(sys.modules["spacy.attrs"].IS_STOP, lambda word: False)
+    return sorted((word.text, word.is_stop) for word in vocab if word.is_stop != is_listed(word.text))
+
+
+@rule("tokenizers.Tokenizer")
+def _tokenizer(tokenizer: Any) -> Essence | None:
+    # Its pickle leaves this setting out.
+    return (type(tokenizer), tokenizer.to_str(), "encode_special_tokens") if tokenizer.encode_special_tokens else None
 
 
 @rule("numpy.ndarray")
@@ -143,4 +156,4 @@ def _transformers_model(model: Any) -> Essence:
 @rule("transformers.generation.configuration_utils.GenerationConfig")
 def _generation_settings(config: Any) -> Essence:
     # That hash differs in each process.
-    return (type(config), {name: value for name, value in vars(config).items() if name != "_original_object_hash"})
+    return (type(config), _all_but("_original_object_hash", vars(config)))

@@ -12,7 +12,10 @@ def local_files_behind(value: Any) -> list[str]:
     """Paths and globs."""
     names = type_names(type(value))
     if "pyarrow._dataset.FileFragment" in names:
-        return [value.path] if getattr(value.filesystem, "type_name", None) == "local" else []
+        path, filesystem = value.path, value.filesystem
+        while getattr(filesystem, "type_name", None) == "subtree":
+            path, filesystem = filesystem.base_path + path, filesystem.base_fs
+        return [path] if getattr(filesystem, "type_name", None) == "local" else []
     # A plan without paths holds its data, which would take long to write as JSON.
     if "polars.lazyframe.frame.LazyFrame" in names and b"Paths" in value.serialize():
         # No other public view of a plan has all of its paths.

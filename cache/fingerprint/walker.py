@@ -91,13 +91,14 @@ class Walker:
         self._pending: deque[tuple[Any, list[str]]] = deque()
         self._optional: list[tuple[rules.IfMentioned, list[str]]] = []
         self._spreads_keywords = False
+        self._wrapped: list[Any] = []
 
     def walk(self, value: object, label: str) -> None:
         self.trail = [label]
         self._note_paths([value])
         with self._part(None if isinstance(value, FunctionType) else label):
             self.visit(value)
-        while self._pending or self._take_optional() or self._take_dynamic_imports():
+        while self._pending or self._take_optional() or self._take_dynamic_imports() or self._take_wrapped():
             while self._pending:
                 definition, self.trail = self._pending.popleft()
                 self._define(definition)
@@ -201,6 +202,8 @@ class Walker:
 
     def _reduce(self, value: Any) -> tuple[Any, ...]:
         """What pickle would rebuild the object from, and so all that a worker gets of it."""
+        if isinstance(inner := getattr(value, "__dict__", {}).get("__wrapped__"), FunctionType):
+            self._wrapped.append(inner)
         reducer = copyreg.dispatch_table.get(type(value))
         reduced: Any = reducer(value) if reducer else value.__reduce_ex__(4)
         if isinstance(reduced, str):
@@ -377,6 +380,14 @@ class Walker:
             else:
                 self._optional.append((item, trail))
         return taken
+
+    def _take_wrapped(self) -> bool:
+        """A library's decorator may pickle as a name, which says nothing of the user's function within it."""
+        while self._wrapped:
+            if id(function := self._wrapped.pop()) not in self._seen and not library_version(function.__module__):
+                with self._part(None):
+                    self.visit(function)
+        return bool(self._pending)
 
     def _take_dynamic_imports(self) -> bool:
         """Follows the user's modules that `importlib.import_module` may be asked for by a string in sight."""

@@ -147,8 +147,11 @@ class Writing(Exporting):
         *,
         lines: bool = True,
         force_ascii: bool = False,
+        orient: str = "records",
     ) -> int:
         """Writes one file of JSON Lines, or with `lines=False` one array, and returns its size."""
+        if orient != "records":
+            raise ValueError(f"orient must be 'records'. For {orient!r}, use to_pandas().to_json(...).")
         return self._to_file(
             path_or_buf, storage_options, partial(encoders.write_json, lines=lines, force_ascii=force_ascii), batch_size
         )

@@ -15,7 +15,7 @@ from oncemap.refs import Indices, Object, from_ipc
 from oncemap.rows import read_columns
 from oncemap.steps.hashing import DIGEST, DIGEST_BYTES
 from oncemap.values.buffers import from_numpy, to_numpy
-from oncemap.values.types import is_mutable
+from oncemap.values.types import UUID, is_mutable
 
 _MIN_CACHED_ROWS = 100_000
 
@@ -45,7 +45,7 @@ def sorted_order(content: BlockList, keys: Sequence[tuple[str, str, str]], cache
     names = [name for name, _, _ in keys]
     content.require(names, "sort")
     content = content.exported()
-    if nested := [name for name in names if is_mutable(content.kinds[name])]:
+    if nested := [name for name in names if is_mutable(content.kinds[name]) and content.kinds[name] != UUID]:
         raise TypeError(f"Cannot sort by {nested[0]!r}, whose values are nested or of mixed types.")
     is_cached = content.num_rows >= _MIN_CACHED_ROWS and content.caches
     if is_cached:
@@ -55,7 +55,8 @@ def sorted_order(content: BlockList, keys: Sequence[tuple[str, str, str]], cache
                 return to_numpy(from_ipc(cache.get_object(stored.digest)).chunk(0))
             except MissingObjectError:
                 pass
-    table = pa.table(read_columns(content, names))
+    columns = read_columns(content, names).items()
+    table = pa.table({name: each.cast(UUID.storage_type) if each.type == UUID else each for name, each in columns})
     order = to_numpy(pc.sort_indices(table, sort_keys=keys)).view(np.int64)
     if is_cached:
         cache.put_record("steps", key, store(from_numpy(order), cache))

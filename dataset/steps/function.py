@@ -16,6 +16,7 @@ from oncemap.cache.fingerprint import Fingerprint, Part, examine
 from oncemap.cache.fingerprint.hidden_state import Tripwire, find_hidden_state
 from oncemap.cache.fingerprint.origins import PYTHON, library_version, places_of_own_packages
 from oncemap.cache.fingerprint.scans import local_files_behind
+from oncemap.cache.inputs import observe
 from oncemap.cache.storage import FileVersion, Storage, locate, public_url
 from oncemap.cache.watch import Watcher
 from oncemap.settings import Settings
@@ -122,11 +123,12 @@ class StudiedFunction:
             if isinstance(dependency, type(os)):
                 self._extras.append(dependency)
         if scanned := [path for _, instance in own.instances for path in local_files_behind(instance)]:
-            contents = key_of([_content_of(path, settings) for path in scanned])
-            identities.append(self._include(contents, "a file that it scans"))
+            # Not by content: a function may need very little of a very large table.
+            versions = key_of([observe("listing", path).digest for path in scanned])
+            identities.append(self._include(versions, "a file that it scans"))
         if any(name.startswith(_FINDING_DATA) for name in own.library_names):
             # The record names the file that was read, which another checkout's run would find unchanged.
-            homes = {str(each.__globals__.get("__name__")) for each in own.functions}
+            homes = {each.__globals__.get("__package__") or "" for each in own.functions}
             modules = {name.removeprefix("module ") for name in own.parts if name.startswith("module ")}
             if places := places_of_own_packages(own.words | homes | modules):
                 identities.append(self._include(key_of(places), "the folder of a package"))

@@ -168,7 +168,7 @@ class FusedRun:
         spares = [record.spares if record else None for record in self._records]
         self._jobs = [replace(stage.job, spares=each) for stage, each in zip(stages, spares, strict=True)]
         self._totals = [_Totals() for _ in stages]
-        self._view_checks = [ViewCheck(job.step.name) for job in self._jobs]
+        self._view_checks = [ViewCheck(job.step.name, placement) for job in self._jobs]
         self._underway: dict[int, _Underway] = {}
         self._delivered = 0
         self._last_input: BlockList | None = None

@@ -11,7 +11,7 @@ from blake3 import blake3
 from oncemap.steps.tabular import Tabular
 from oncemap.values.convert import to_values
 from oncemap.values.packing import pack
-from oncemap.values.types import is_mutable
+from oncemap.values.types import UUID, is_mutable
 
 DIGEST = "__digest__"
 DIGEST_BYTES = 16
@@ -37,6 +37,8 @@ class Hashing(Tabular):
 
 
 def _comparable(array: pa.ChunkedArray) -> list[Any]:
+    if array.type == UUID:
+        array = array.cast(UUID.storage_type)
     if pa.types.is_temporal(array.type):
         array = array.cast(pa.int64() if array.type.bit_width == 64 else pa.int32())
     return [pack(_in_key_order(value)) for value in to_values(array)] if is_mutable(array.type) else to_values(array)

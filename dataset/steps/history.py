@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from oncemap.cache.digest import key_of
 from oncemap.cache.fingerprint import Part
-from oncemap.cache.inputs import Input
+from oncemap.cache.inputs import HASH_SEED, Input
 from oncemap.cache.storage import FileVersion, public_url
 from oncemap.cache.storage.requests import overlapping
 from oncemap.cache.store import Cache
@@ -78,6 +78,8 @@ class History:
 
 
 def _described(item: Input) -> str:
+    if item.name == HASH_SEED:
+        return "this process has another hash seed"
     if item.kind == "private":
         return f"{item.name} is loaded with options or credentials of its own, so it cannot be checked"
     return f"{item.kind if item.kind in ('variable', 'directory') else 'file'} {item.name} changed"

@@ -95,9 +95,10 @@ class StepOp(Op):
         self._streamed: list[SetAside] = []
         self._is_current = True  # Whether the function may be taken to be as it was studied.
         step = plan(function)
-        # Carried state keeps it in one process anyway, and mostly its hashes go into a set of those seen.
-        hashing = uses_of_hash_seed(function.found) if work.stateful is None and not function.state.carried else []
-        is_sequential = bool(function.state.carried or hashing) if work.stateful is None else work.stateful
+        is_sequential = bool(function.state.carried) if work.stateful is None else work.stateful
+        # Such a filter puts its hashes into a set of those seen, and none into its result.
+        is_deduplicating = is_sequential and step.kind == "filter"
+        hashing = [] if work.stateful is False or is_deduplicating else uses_of_hash_seed(function.found)
         is_relayed = work.function is not None and not (is_lazy or settings.is_nested or work.options.is_pooled)
         self._relay = relay_of(work.function) if is_relayed else None
         self._split: int | None = None
@@ -105,7 +106,8 @@ class StepOp(Op):
         self._step = replace(
             step,
             function_name=function.name,
-            function_key=key_of(function.key, str(hash("oncemap"))) if hashing else function.key,
+            function_key=function.key,
+            follows_hash_seed=bool(hashing),
             is_positional=step.is_positional or function.is_positional,
             is_sequential=is_sequential,
             differs_by_epoch=differs_by_epoch,
@@ -256,6 +258,6 @@ def first_index_of(epoch: int, num_rows: int | None) -> int:
 def _can_fuse(earlier: Step, later: Sequence[StepOp]) -> bool:
     """A step that needs positions can follow only those that keep them."""
     steps = [op._step for op in later]
-    if earlier.is_sequential or steps[0].is_sequential:
+    if earlier.is_whole or steps[0].is_whole:
         return False
     return earlier.keeps_rows or not any(step.is_positional for step in steps)

@@ -150,6 +150,10 @@ def batch_change(inputs: Inputs, batch: Mapping[str, Any] | None, output: Any) -
         if name in returned or not inputs.is_same(name, values):
             columns[name] = _new_column(name, values, name in returned, inputs, is_batch=True)
     lengths = {name: len(new.values) for name, new in columns.items() if new.fate != "dropped"}
+    if any(length != count for length in lengths.values()):
+        # An input that was edited in place is left behind by the new rows, like one that was not.
+        for name in [name for name in inputs.values if name not in returned and lengths.get(name) == count]:
+            del columns[name], lengths[name]
     if len(set(lengths.values())) > 1:
         raise BadOutputError(ValueError(f"The columns of a batch must be equally long, but got {lengths}."))
     rows_out = next(iter(lengths.values()), count)

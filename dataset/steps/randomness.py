@@ -16,7 +16,7 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from oncemap.cache.fingerprint import Fingerprint, fingerprint
-from oncemap.cache.fingerprint.bindings import cells, content_of
+from oncemap.cache.fingerprint.bindings import captured_values
 from oncemap.cache.fingerprint.bytecode import Op, scopes
 from oncemap.cache.fingerprint.rules import global_generator
 
@@ -106,7 +106,7 @@ def _always_seeds(generator: str, functions: Sequence[FunctionType], entry_metho
 
 def _certainly_used(function: FunctionType) -> Iterator[str]:
     """The names that no branch skips and no draw precedes. Seeding is named as in "numpy.random.seed"."""
-    known = function.__globals__ | {name: content_of(cell) for name, cell in cells(function).items()}
+    known = captured_values(function)
     for scope in scopes(function.__code__):
         skipped_until, drawn = 0, set()
         for at, op in enumerate(scope.ops):

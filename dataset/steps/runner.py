@@ -10,7 +10,7 @@ from itertools import accumulate, chain, filterfalse
 from oncemap.blocks import BlockList
 from oncemap.cache.digest import key_of
 from oncemap.cache.fingerprint import Part
-from oncemap.cache.inputs import Input
+from oncemap.cache.inputs import HASH_SEED, Input, observe
 from oncemap.cache.pages import Paged
 from oncemap.cache.storage.requests import overlapping
 from oncemap.cache.store import held_in_tier
@@ -55,11 +55,7 @@ def placement_of(steps: Sequence[Step], functions: Sequence[StudiedFunction], se
     # Only another process can be given resources, or be ended if it hangs.
     needs_ray = any(resources) or any(each.timeout or (each.is_pooled and (each.num_proc or 1) > 1) for each in options)
     return Placement(
-        "inline"
-        if steps[0].is_sequential
-        else "ray"
-        if needs_ray and settings.executor == "auto"
-        else settings.executor,
+        "inline" if steps[0].is_whole else "ray" if needs_ray and settings.executor == "auto" else settings.executor,
         settings.address,
         min((each.num_proc for each in options if each.num_proc), default=None),
         set().union(*(each.words for each in functions)),
@@ -135,7 +131,7 @@ class _Run:
         self._step, self._function, self._source, self._settings = step, function, source, settings
         self._ledger, self._repairing = ledger, repairing
         self.results = Results(source, None if step.options.keep_in_memory else settings.cache)
-        self.inputs: dict[Input, None] = {}
+        self.inputs: dict[Input, None] = {observe("variable", HASH_SEED): None} if step.follows_hash_seed else {}
         self._rows_inherited = 0  # that the progress bar has yet to show
         count = len(source.blocks) if step.writes_records else 0
         self.forerunners = Forerunners(settings.cache, step.key, count, self._open_forerunner)
@@ -169,7 +165,7 @@ class _Run:
         scheduler = self._ledger.scheduler = Scheduler(
             job, chain([first], pieces), source.num_rows, placement, step.is_sequential
         )
-        check_view = ViewCheck(step.name)
+        check_view = ViewCheck(step.name, placement)
         progress = Progress(step.options.desc or step.name, source.num_rows, " rows", settings.progress)
         try:
             with closing(progress), closing(scheduler.results(progress.advance)) as results:

@@ -83,6 +83,7 @@ class Step:
     first_index: int = 0
     is_sequential: bool = False  # Each row's result may depend on all before it.
     follows: tuple[str, ...] = ()  # The earlier splits, whose rows count among those.
+    follows_hash_seed: bool = False  # Then only this process can compute it.
     guards_state: bool = False  # It fails with UnseenStateError if it turns out to be sequential.
     function_name: str = ""
     function_key: str = ""
@@ -101,17 +102,21 @@ class Step:
 
     @cached_property
     def key(self) -> str:
-        return key_of(
-            self.kind, self.function_key, self.parameters, self.is_sequential, *self.follows * self.is_sequential
-        )
+        extras = [*self.follows * self.is_sequential, *["hash seed"] * self.follows_hash_seed]
+        return key_of(self.kind, self.function_key, self.parameters, self.is_sequential, *extras)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it runs in this process, and is cached only as a whole."""
+        return self.is_sequential or self.follows_hash_seed
 
     @property
     def reads_records(self) -> bool:
-        return self.options.reuse and not self.is_sequential
+        return self.options.reuse and not self.is_whole
 
     @property
     def writes_records(self) -> bool:
-        return not (self.options.keep_in_memory or self.is_sequential)
+        return not (self.options.keep_in_memory or self.is_whole)
 
     @property
     def has_use_for_spares(self) -> bool:

@@ -2,24 +2,32 @@
 
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 
 from oncemap.cache.inputs import ABSENT, Input
+from oncemap.cluster.choose import starts_on_ray
+from oncemap.cluster.connection import connect
 from oncemap.cluster.surroundings import SET_BY_RAY
+from oncemap.cluster.work import Placement
 
 
 class ViewCheck:
     """What only the nodes have is left alone: they may hold a model, or a credential."""
 
-    def __init__(self, step_name: str) -> None:
-        self._step_name, self._began = step_name, time.time()
-        self._variables, self._folder = set(os.environ), os.getcwd()
+    def __init__(self, step_name: str, placement: Placement) -> None:
+        self._step_name, self._began, self._placement = step_name, time.time(), placement
 
-    def __call__(self, inputs: Iterable[Input]) -> None:
-        for item in inputs:
+    @cached_property
+    def _is_needed(self) -> bool:
+        return starts_on_ray(self._placement) and not connect(self._placement.address)
+
+    def __call__(self, inputs: Sequence[Input]) -> None:
+        for item in inputs if inputs and self._is_needed else ():
             if item.kind == "variable":
-                if item.digest == ABSENT and item.name in self._variables and not item.name.startswith(SET_BY_RAY):
+                is_sent = item.name in self._placement.variables or item.name.startswith(SET_BY_RAY)
+                if item.digest == ABSENT and item.name in os.environ and not is_sent:
                     raise RuntimeError(
                         f"{self._step_name} read the variable {item.name}, which is set here but not on a worker. "
                         f"Workers get those that the code names. Pass depends_on=[{item.name!r}] to send it."
@@ -33,7 +41,7 @@ class ViewCheck:
     def _is_ours(self, path: str) -> bool:
         """Whether it is a relative path, at which nothing has changed since the step began."""
         with suppress(OSError):
-            is_relative = not path.startswith(("/", "~")) and os.getcwd() == self._folder
+            is_relative = not path.startswith(("/", "~")) and "chdir" not in self._placement.variables
             # A file's times are of a coarser clock.
             return is_relative and os.stat(path).st_ctime < self._began - 0.02
         return False

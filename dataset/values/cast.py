@@ -5,12 +5,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from oncemap.values.convert import conform, null_mask, rebuild_list, to_values
+from oncemap.values.convert import conform, null_mask, rebuild_list, to_values, uuids_as_text
 from oncemap.values.encode import to_array
 from oncemap.values.features import ArrayND, ClassLabel, List, Value, arrow_type
 from oncemap.values.media import Audio, Encoded, Image
 from oncemap.values.types import (
     NUMBERS,
+    UUID,
     exported_type,
     is_json,
     is_list,
@@ -46,8 +47,10 @@ def cast(array: pa.Array, feature: Any) -> pa.Array:
     if isinstance(feature, dict) and is_struct(array.type):
         members = dict(zip(array.type.names, array.flatten(), strict=True))
         return _struct(members, feature, len(array), null_mask(array))
+    if is_struct(array.type) and is_struct(target) and (lost := set(array.type.names) - set(target.names)):
+        raise ValueError(f"it has the fields {sorted(lost)}, which the features do not declare")
     try:
-        return array.cast(target)
+        return (uuids_as_text(array) if array.type == UUID and is_text(target) else array).cast(target)
     except pa.ArrowNotImplementedError:
         raise ValueError(f"{array.type} cannot become {target}") from None
 

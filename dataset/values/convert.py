@@ -28,6 +28,7 @@ from oncemap.values.types import (
     is_stored_file,
     mark_of,
     needs_decoding,
+    public_type,
     unify_all,
 )
 from oncemap.values.window import Window
@@ -112,6 +113,10 @@ def json_array(values: Sequence[Any]) -> pa.Array:
     return pa.ExtensionArray.from_storage(JSON, with_validity(storage, np.array(list(map(bool, texts)), bool)))
 
 
+def uuids_as_text(array: pa.Array | pa.ChunkedArray) -> pa.Array:
+    return pa.array([value and str(value) for value in array.to_pylist()], pa.large_string())
+
+
 def conform(array: pa.Array, target: pa.DataType) -> pa.Array:
     """Converts to a type that holds the same values, as `unify` or `narrowed` gave it."""
     kind = array.type
@@ -120,7 +125,8 @@ def conform(array: pa.Array, target: pa.DataType) -> pa.Array:
     if pa.types.is_null(kind):
         return pa.nulls(len(array), target)
     if pa.types.is_dictionary(kind):
-        return conform(array.dictionary_decode(), target)
+        # Arrow cannot take from views.
+        return conform(conform(array.dictionary, public_type(kind)).take(array.indices), target)
     if is_json(target):
         return json_array(to_values(array))
     if target == PACKED:

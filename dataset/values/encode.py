@@ -3,6 +3,7 @@
 import datetime
 import marshal
 import struct
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
@@ -17,7 +18,7 @@ from oncemap.values.buffers import Numbers, as_array, bytes_array, from_numpy, l
 from oncemap.values.convert import conform, join, json_array, packed_array, to_values
 from oncemap.values.media import Encoded, Image, is_image
 from oncemap.values.packing import UnstorableError, is_tensor, tensor_to_numpy, unstorable_type
-from oncemap.values.types import SCALAR, TENSOR, WINDOW, tuple_type
+from oncemap.values.types import SCALAR, TENSOR, UUID, WINDOW, tuple_type
 from oncemap.values.window import Window
 
 MAX_NESTING = 32  # Arrow's readers stop at 64 levels, and Parquet spends two on each list.
@@ -204,6 +205,15 @@ def _datetimes(values: Sequence[Any], level: _Level) -> pa.Array:
     return pa.array(values, pa.timestamp("ns", array.type.tz)) if getattr(values[0], "nanosecond", 0) else array
 
 
+def _durations(values: Sequence[Any], level: _Level) -> pa.Array:
+    is_fine = any(getattr(value, "nanoseconds", 0) for value in values)
+    return pa.array(values, pa.duration("ns")) if is_fine else _inferred(values, level)
+
+
+def _uuids(values: Sequence[Any], level: _Level) -> pa.Array:
+    return pa.ExtensionArray.from_storage(UUID, bytes_array([value.bytes for value in values]).cast(UUID.storage_type))
+
+
 def _decimals(values: Sequence[Any], level: _Level) -> pa.Array:
     return _inferred(values, level) if all(value.is_finite() for value in values) else packed_array(values)
 
@@ -331,7 +341,8 @@ _BUILDERS: list[tuple[Any, Builder]] = [
     (datetime.datetime, _datetimes),
     (datetime.date, _inferred),
     (datetime.time, _times),
-    (datetime.timedelta, _inferred),
+    (datetime.timedelta, _durations),
+    (uuid.UUID, _uuids),
     (Decimal, _decimals),
     ((set, frozenset), _sets),
     (pa.Scalar, _arrow_scalars),

@@ -108,7 +108,7 @@ class ClassLabel:
         return self.names[numbers]
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)  # Scripts assign to `feature`.
 class List:
     feature: Any
     length: int = -1
@@ -128,11 +128,18 @@ class LargeList(List):
         return pa.large_list(arrow_type(self.feature))
 
 
-def Sequence(feature: Any, length: int = -1) -> Any:
+class _OfLists(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, List)
+
+
+class Sequence(metaclass=_OfLists):
     """`List`, except that a sequence of a dict is a dict of lists."""
-    if isinstance(feature, Mapping):
-        return {name: List(member, length) for name, member in feature.items()}
-    return List(feature, length)
+
+    def __new__(cls, feature: Any, length: int = -1) -> Any:
+        if isinstance(feature, Mapping):
+            return {name: List(member, length) for name, member in feature.items()}
+        return List(feature, length)
 
 
 @dataclass(frozen=True)

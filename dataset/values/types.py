@@ -5,7 +5,7 @@ from functools import lru_cache, reduce
 
 import pyarrow as pa
 
-JSON = pa.json_()
+JSON, UUID = pa.json_(), pa.uuid()
 # Integers beside floats. They are stored apart, since a string in a later block makes the column JSON, and 1
 # must then still be 1. Users see float64. It is no union, as Arrow aborts on those inside a struct with nulls.
 NUMBERS = pa.struct([("oncemap:int", pa.int64()), ("oncemap:float", pa.float64())])

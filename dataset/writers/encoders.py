@@ -14,15 +14,18 @@ from oncemap.cache.storage import locate
 from oncemap.elements import ELEMENT
 from oncemap.tfrecords import LISTS, example_class, framed
 from oncemap.values.buffers import text_array, with_validity
-from oncemap.values.convert import as_dicts, conform_all, to_values
+from oncemap.values.convert import as_dicts, conform_all, to_values, uuids_as_text
 from oncemap.values.features import Features
-from oncemap.values.types import is_bytes, is_json, is_list, is_mutable, is_text, leaves
+from oncemap.values.types import UUID, is_bytes, is_json, is_list, is_mutable, is_text, leaves
 
 Encoder = Callable[[pa.Schema, Iterable[pa.Table], IO[bytes]], None]
 
 ROW_GROUP_BYTES = 32 << 20
 _RUN_BYTES = 1 << 20  # as Python values at a time
-_encoder = msgspec.json.Encoder(enc_hook=lambda value: value.tolist())
+# Arrow gives times in nanoseconds as objects of pandas.
+_encoder = msgspec.json.Encoder(
+    enc_hook=lambda value: value.isoformat() if hasattr(value, "isoformat") else value.tolist()
+)
 
 
 def exported_schema(schema: pa.Schema) -> pa.Schema:
@@ -175,6 +178,8 @@ def write_csv(
 def _as_text(column: pa.ChunkedArray) -> pa.Array:
     if is_bytes(column.type):
         return column.cast(pa.large_string())
+    if column.type == UUID:
+        return uuids_as_text(column)
     values = to_values(column)
     texts = text_array(["" if value is None else _encoder.encode(value).decode() for value in values])
     return with_validity(texts, np.array([value is not None for value in values], bool))

@@ -42,6 +42,24 @@ import spacy
 nlp = spacy.blank("en")
 nlp.add_pipe("entity_ruler").add_patterns([{"label": "N", "pattern": str(K)}])
 f = lambda n: len(nlp(f"see {n}").ents)""",
+    "spacy: a stop word": """
+import spacy
+nlp = spacy.blank("en")
+nlp.vocab[str(K)].is_stop = True
+f = lambda n: nlp(str(n))[0].is_stop""",
+    "tokenizers: a setting": """
+import tokenizers
+tok = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0}, "?"))
+tok.add_special_tokens(["<s>"])
+tok.encode_special_tokens = K == 2
+f = lambda n: tok.encode("<s>").ids""",
+    "cachetools: a method": """
+import cachetools
+class Table:
+    def __init__(self): self.cache = {}
+    @cachetools.cachedmethod(lambda self: self.cache)
+    def get(self, n): return n + K
+f = Table().get""",
     "functools: a sentinel": """
 import functools
 held, text = [functools._NOT_FOUND], str(K)

@@ -41,6 +41,12 @@ def edit_and_return_none(row):
     row["n"] = 100
 
 
+def strip_and_split(batch):
+    batch["text"] = [text.strip() for text in batch["text"]]
+    batch["tags"][0].append("first")
+    return {"word": [word for text in batch["text"] for word in text.split()]}
+
+
 async def fetch(row):
     return {"m": row["n"] * 2}
 
@@ -75,6 +81,10 @@ MAPS = {
     "whole": (lambda batch: {"sum": [sum(batch["n"])] * 7}, {"batched": True, "batch_size": None}),
     "more rows": (
         lambda batch: {"word": [word for text in batch["text"] for word in text.split()]},
+        {"batched": True, "batch_size": 2, "remove_columns": ["n", "text", "tags"]},
+    ),
+    "more rows, after an edit": (
+        strip_and_split,
         {"batched": True, "batch_size": 2, "remove_columns": ["n", "text", "tags"]},
     ),
     "fewer rows": (lambda batch: {name: batch[name][:1] for name in batch}, {"batched": True, "batch_size": 3}),
@@ -209,3 +219,21 @@ def test_small_habits_of_scripts(hf, tmp_path):
 
     (tmp_path / "labels").write_text("a\n\n b\n")
     assert results(oncemap) == results(hf)
+
+
+def test_a_lists_feature_can_be_tested_for_and_replaced(hf, tmp_path):
+    def labelled(library):
+        ds = library.Dataset.from_dict({"tags": [[1, 0]]})
+        features = ds.features.copy()
+        assert isinstance(features["tags"], library.Sequence)
+        features["tags"].feature = library.ClassLabel(names=["a", "b"])
+        ds.to_json(tmp_path / "out.json", orient="records", lines=True)
+        return ds.cast(features).features.to_dict(), (tmp_path / "out.json").read_text()
+
+    assert labelled(oncemap) == labelled(hf)
+
+
+def test_a_feature_of_datasets_drops_no_field(hf):
+    features = hf.Features({"v": hf.TranslationVariableLanguages(["de", "en"])})
+    with pytest.raises(ValueError, match=r"the fields \['de', 'en'\]"):
+        oncemap.Dataset.from_dict({"v": [{"de": "ja", "en": "yes"}]}, features=features)

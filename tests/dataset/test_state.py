@@ -3,6 +3,7 @@
 # ruff: noqa: E501
 
 import asyncio
+import contextlib
 import functools
 import importlib
 import os
@@ -17,8 +18,10 @@ from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.dataset
 import pyarrow.parquet as pq
 import pytest
@@ -307,7 +310,7 @@ def test_files_that_are_read_out_of_sight(read, tmp_path, executor):
     assert len(values) == 3
 
 
-@pytest.mark.parametrize("way", ["polars", "polars, later", "arrow", "parquet"])
+@pytest.mark.parametrize("way", ["polars", "polars, later", "polars, by class", "arrow", "parquet"])
 def test_the_files_behind_a_scan_count(way, tmp_path, calls):
     pl = pytest.importorskip("polars")
     (folder := tmp_path / "the table").mkdir()
@@ -316,6 +319,7 @@ def test_the_files_behind_a_scan_count(way, tmp_path, calls):
         scan = {
             "polars": lambda: pl.scan_parquet(f"{folder}/*.parquet").filter(pl.col("n") > 0).collect,
             "polars, later": lambda: lambda: pl.read_parquet(f"{folder}/*.parquet"),
+            "polars, by class": lambda: lambda: pl.read_parquet(f"file://{folder}/[ab].parquet"),
             "arrow": lambda: pyarrow.dataset.dataset(folder).to_table,
             "parquet": lambda: pq.ParquetDataset(folder).read,
         }[way]()
@@ -425,3 +429,38 @@ def test_hashes_of_text_are_those_of_this_process(tmp_path):
     runs = [run_script(script, tmp_path, PYTHONHASHSEED=seed) for seed in "121"]
     assert [run.stdout for run in runs] == ["True 1 1\n", "True 1 0\n", "True 0 0\n"]
     assert runs[0].stderr.count("uses `hash`, which for text differs in each process") == 1
+
+
+def test_what_a_data_module_sets_up_is_no_carried_state(ds):
+    class Module:
+        def setup(self, ds):
+            for _ in range(2):
+                self.ds = ds.map(self.convert)
+                self.columns = list(self.ds.column_names)
+            return self.columns
+
+        def convert(self, row):
+            return {"size": len(row["word"])}
+
+        def number(self, row):
+            self.count = getattr(self, "count", 0) + len(pa.array([1]).filter([True]))
+            return {"v": self.count}
+
+    class Plain:
+        setup, convert = Module.setup, Module.convert
+
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert Plain().setup(ds) == ["word", "size"]
+    with pytest.warns(UserWarning, match="carries `count`"):
+        assert ds.map(Module().number)["v"] == list(range(1, 9))
+
+
+def test_a_function_may_change_its_own_folder_and_variables(ds, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FOR_A", "set")
+
+    def look(row):
+        with contextlib.chdir("data"), mock.patch.dict(os.environ, clear=True):
+            return {"v": (os.path.exists("data"), "FOR_" + "a".upper() in os.environ)}
+
+    assert ds.map(look)[0]["v"] == [False, False]

@@ -2,6 +2,7 @@
 
 import datetime as dt
 import time
+import uuid
 from decimal import Decimal
 
 import numpy as np
@@ -176,3 +177,28 @@ def test_concatenating_integers_and_floats(whole, feature):
 
 def test_unsigned_integers_past_63_bits():
     assert Dataset.from_dict({"v": [2**63 + 1, None]}, features={"v": Value("uint64")})["v"] == [2**63 + 1, None]
+
+
+def test_uuids_go_through_every_kind_of_step(tmp_path):
+    ids = [uuid.UUID(int=n) for n in (2**127, 5, 5)]
+    ds = Dataset.from_arrow(pa.table({"id": pa.array([each.bytes for each in ids], pa.uuid())}))
+    doubled = ds.map(lambda batch: {"id": batch["id"] * 2}, batched=True)
+    assert doubled["id"] == ids * 2
+    assert doubled.drop_duplicates("id").sort("id")["id"] == [ids[1], ids[0]]
+    assert ds.cast_column("id", oncemap.Value("string"))["id"] == list(map(str, ids))
+    ds.to_csv(tmp_path / "out.csv")
+    assert Dataset.from_csv(tmp_path / "out.csv")["id"] == list(map(str, ids))
+
+
+def test_nanoseconds_are_kept(tmp_path):
+    table = pa.table({"at": pa.array([1500], pa.timestamp("ns")), "took": pa.array([1500], pa.duration("ns"))})
+    ds = Dataset.from_arrow(table).map(lambda row: {"copy": row["took"]})
+    assert ds.data["copy"] == table["took"]
+    ds.select_columns(["at", "took"]).to_json(tmp_path / "out.json")
+    assert (tmp_path / "out.json").read_text() == '{"at":"1970-01-01T00:00:00.000001500","took":"P0DT0H0M0.0000015S"}\n'
+
+
+def test_categories_of_polars(tmp_path):
+    pl = pytest.importorskip("polars")
+    pl.DataFrame({"v": ["b", None, "a"]}, {"v": pl.Categorical}).write_ipc(tmp_path / "data.arrow")
+    assert oncemap.load_dataset("arrow", data_files=tmp_path / "data.arrow", split="train")["v"] == ["b", None, "a"]

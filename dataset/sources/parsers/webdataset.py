@@ -56,8 +56,8 @@ def _samples(stream: Any) -> Iterator[Record | LineError]:
             while member := archive.next():
                 archive.members.clear()  # type: ignore[attr-defined]
                 named = _STEM_AND_FIELD.fullmatch(member.name)
-                if named and member.islnk():
-                    yield LineError(number, f"{member.name!r} is only a link. Pack it with tar --hard-dereference.")
+                if named and (member.islnk() or member.issym()):
+                    yield LineError(number, f"{member.name!r} is only a link. Pack it with tar -h --hard-dereference.")
                 if not (named and member.isfile()):
                     continue
                 if fields and named[1] != key:

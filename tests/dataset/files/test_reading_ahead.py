@@ -116,12 +116,10 @@ def test_a_large_file_is_uploaded_in_parts(bucket, proxy):
     assert load_dataset(f"{bucket}/out", split="train")["data"] == values
 
 
-def test_a_source_and_a_cache_share_one_client(load):
-    import s3fs
-
-    s3fs.S3FileSystem.clear_instance_cache()
+def test_a_source_and_a_cache_share_one_client(load, monkeypatch):
+    monkeypatch.setattr("oncemap.cache.storage.s3._clients", clients := {})
     load().map(lambda row: {"m": 1})
-    assert len(s3fs.S3FileSystem._cache) == 1
+    assert len(clients) == 1
 
 
 def test_text_that_is_decoded_in_batches_keeps_its_results(tmp_path, calls, monkeypatch):
