@@ -28,6 +28,12 @@ def reduce_special(value: Any) -> Reduction | None:
         return _memoise, (value.__wrapped__, value.cache_parameters(), rules.settings_in(value))
     if any(name in rules.PROGRESS_BARS for name in names):
         return _silent_progress_bar, ()
+    if "threading.Condition" in names:
+        return type(value), (value._lock,)
+    if "contextlib._GeneratorContextManagerBase" in names and hasattr(value, "args"):
+        return type(value), (value.func, value.args, value.kwds)
+    if "json.decoder.JSONDecoder" in names:
+        return _new_object, (type(value),), rules.decoder_state(value), None, None, _set_up_decoder
     if any(name in rules.LOCKS for name in names):
         return type(value), (getattr(value, "_initial_value", 64),) if "threading.Semaphore" in names else ()
     if "_thread._local" in names:
@@ -101,6 +107,11 @@ class _NumpysGenerator:
 
     def __reduce__(self) -> Reduction:
         return getattr, (sys.modules["numpy.random.mtrand"], "_rand")
+
+
+def _set_up_decoder(decoder: Any, state: dict[str, Any]) -> None:
+    vars(decoder).update(state, memo={})
+    decoder.scan_once = sys.modules["json.scanner"].make_scanner(decoder)
 
 
 def _set_up_tokenizer(tokenizer: Any, state: bytes) -> None:

@@ -209,6 +209,21 @@ def _struct(packer: Any) -> Essence:
     return (packer.format,)
 
 
+@rule("contextlib._GeneratorContextManagerBase")
+def _unentered_context(manager: Any) -> Essence | None:
+    """As a decorator, it makes a new generator for each call."""
+    return (type(manager), manager.func, manager.args, manager.kwds) if hasattr(manager, "args") else None
+
+
+@rule("json.decoder.JSONDecoder")
+def _json_decoder(decoder: Any) -> Essence:
+    return (type(decoder), decoder_state(decoder))
+
+
+def decoder_state(decoder: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(decoder).items() if name not in ("scan_once", "memo")}
+
+
 @rule("enum.Enum")
 def _enum_member(member: Any) -> Essence:
     state = {name: value for name, value in vars(member).items() if name != "_inverted_"}

@@ -202,8 +202,10 @@ class Walker:
 
     def _reduce(self, value: Any) -> tuple[Any, ...]:
         """What pickle would rebuild the object from, and so all that a worker gets of it."""
-        if isinstance(inner := getattr(value, "__dict__", {}).get("__wrapped__"), FunctionType):
-            self._wrapped.append(inner)
+        # Asking for its `__dict__` could give it one, and so another pickle.
+        with suppress(AttributeError, TypeError):
+            if isinstance(inner := object.__getattribute__(value, "__wrapped__"), FunctionType):
+                self._wrapped.append(inner)
         reducer = copyreg.dispatch_table.get(type(value))
         reduced: Any = reducer(value) if reducer else value.__reduce_ex__(4)
         if isinstance(reduced, str):
@@ -211,6 +213,9 @@ class Walker:
             # The user's own singletons are followed like any other object.
             return (rules.Named(module, reduced),) if library_version(module) else (type(value), vars(value))
         build, arguments, state, items, pairs = (reduced + (None,) * 3)[:5]
+        if type(value) is partial:
+            # A look at its `__dict__` gives it an empty one.
+            state = (*state[:3], state[3] or None)
         if isinstance(value, set | frozenset):
             arguments = (set(value),)
         return (type(value), build, arguments, state, items and list(items), pairs and list(pairs))

@@ -1,3 +1,4 @@
+import functools
 import shutil
 import socket
 import sqlite3
@@ -319,3 +320,10 @@ def test_a_decorated_method_is_a_function(executor):
 
     ds = Dataset.from_dict({"n": [3]})
     assert [ds.map(Scaler(factor).scale)[0]["m"] for factor in (2, 5)] == [6, 15]
+
+
+def test_running_a_partial_leaves_its_fingerprint_alone():
+    add = functools.partial(max, 1)
+    function = lambda row: {"v": add(row["n"])}  # noqa: E731
+    before = fingerprint(function)
+    assert DS.map(function)["v"] == [1, 2] and fingerprint(function) == before

@@ -60,6 +60,16 @@ class Table:
     @cachetools.cachedmethod(lambda self: self.cache)
     def get(self, n): return n + K
 f = Table().get""",
+    "cachetools: a function with a lock": """
+import cachetools.func
+f = cachetools.func.ttl_cache()(lambda n: n + K)""",
+    "contextlib: a decorator": """
+import contextlib, json
+decoder = json.JSONDecoder(parse_int=lambda text: int(text) + K)
+@contextlib.contextmanager
+def timed(name): yield
+@timed("f")
+def f(n): return decoder.raw_decode(f"{n} and more")[0]""",
     "functools: a sentinel": """
 import functools
 held, text = [functools._NOT_FOUND], str(K)
