@@ -20,7 +20,7 @@ _BEFORE_WILDCARD = re.compile(r"[^*?\[]*")
 _CLIENT_VARIABLES = [
     f"AWS_{name}"
     for name in """ACCESS_KEY_ID SECRET_ACCESS_KEY SESSION_TOKEN PROFILE ENDPOINT_URL ENDPOINT_URL_S3 DEFAULT_REGION
-    CONFIG_FILE SHARED_CREDENTIALS_FILE ROLE_ARN""".split()  # noqa: SIM905
+    REGION CONFIG_FILE SHARED_CREDENTIALS_FILE ROLE_ARN""".split()  # noqa: SIM905
 ]
 
 _clients: dict[tuple[object, ...], Any] = {}

@@ -23,6 +23,7 @@ from unittest import mock
 import numpy as np
 import pyarrow as pa
 import pyarrow.dataset
+import pyarrow.fs
 import pyarrow.parquet as pq
 import pytest
 
@@ -310,10 +311,11 @@ def test_files_that_are_read_out_of_sight(read, tmp_path, executor):
     assert len(values) == 3
 
 
-@pytest.mark.parametrize("way", ["polars", "polars, later", "polars, by class", "arrow", "parquet"])
+@pytest.mark.parametrize("way", ["polars", "polars, later", "polars, by class", "arrow", "subtree", "parquet"])
 def test_the_files_behind_a_scan_count(way, tmp_path, calls):
     pl = pytest.importorskip("polars")
     (folder := tmp_path / "the table").mkdir()
+    below = pyarrow.fs.SubTreeFileSystem(str(folder), pyarrow.fs.LocalFileSystem())
 
     def total():
         scan = {
@@ -321,6 +323,7 @@ def test_the_files_behind_a_scan_count(way, tmp_path, calls):
             "polars, later": lambda: lambda: pl.read_parquet(f"{folder}/*.parquet"),
             "polars, by class": lambda: lambda: pl.read_parquet(f"file://{folder}/[ab].parquet"),
             "arrow": lambda: pyarrow.dataset.dataset(folder).to_table,
+            "subtree": lambda: pyarrow.dataset.dataset("", filesystem=below).to_table,
             "parquet": lambda: pq.ParquetDataset(folder).read,
         }[way]()
         return Dataset.from_dict({"n": [0]}).map(lambda row: calls.note() or {"v": int(np.sum(scan()["n"].to_numpy()))})

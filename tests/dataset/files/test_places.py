@@ -346,3 +346,11 @@ def test_a_source_is_guarded_under_both_schemes_of_s3(s3, bucket):
     ds = load_dataset("json", data_files=f"{bucket}/data/x.jsonl".replace("s3:", "s3a:"), split="train")
     with pytest.raises(FileExistsError, match=r"also y\.jsonl, which would be lost"):
         ds.write_json(f"{bucket}/data", overwrite=True)
+
+
+def test_partitions_are_written_from_a_read_only_cache(bucket, proxy, tmp_path):
+    oncemap.configure(cache=f"{bucket}/cache", storage_options=proxy.options)
+    ds = Dataset.from_dict({"n": [1, 2]}).map(lambda row: {"part": f"p{row['n']}"})
+    proxy.set(failing=1, methods="PUT", status=403)
+    ds.write_parquet(tmp_path / "out", partition_by="part")
+    assert pq.read_table(tmp_path / "out").to_pylist() == ds.to_list()

@@ -80,7 +80,7 @@ def test_each_seed_and_epoch_has_its_own_order():
 
     def order(epoch=0, **options):
         loader = ds.loader(10, shuffle=True, **options)
-        loader.set_epoch(epoch)
+        loader.set_epoch(np.int64(epoch))
         assert global_batches([loader]) == global_batches([loader])
         return flat(global_batches([loader]))
 
