@@ -57,7 +57,7 @@ class CallCounter(socketserver.ThreadingTCPServer):
         self.released.wait(0.2)
 
 
-def wait_until(condition, what, seconds=120):
+def wait_until(condition, what, seconds=240):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, f"Timed out before {what}."

@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import pytest
 import s3fs
 
 from .command_line import PROGRAM
@@ -64,6 +65,7 @@ print([(job.entrypoint, job.runtime_env, job.metadata) for job in JobSubmissionC
 """
 
 
+@pytest.mark.timeout(600)
 def test_a_cluster_from_up_to_down(shell, tmp_path):
     trace, spy = tmp_path / "trace", tmp_path / "spy"
     spy.mkdir()
