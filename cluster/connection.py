@@ -71,6 +71,11 @@ def connect(address: str | None) -> bool:
         return _embedded_job is not None and _embedded_job is _core_worker()
 
 
+def ships_its_folder() -> bool:
+    """Whether the workers of a connected program run in a copy of its folder, less what was excluded."""
+    return bool(sys.modules["ray"].get_runtime_context().runtime_env.get("working_dir"))
+
+
 def _core_worker() -> Any:
     return getattr(sys.modules["ray"].get_runtime_context().worker, "core_worker", None)
 

@@ -8,8 +8,9 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from itertools import islice, pairwise
+from itertools import filterfalse, islice, pairwise
 from operator import is_
+from traceback import walk_stack
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
@@ -35,8 +36,6 @@ _REMOVING = frozenset({"clear", "discard", "remove", "reverse", "rotate", "sort"
 _TAKING = frozenset({"pop", "popitem", "popleft"})
 _MAX_COMPARED_ITEMS = 64
 _CONSTRUCTORS = ("__init__", "__new__", "__post_init__", "__setstate__", "__init_subclass__")
-_STEPS = ("map", "filter")
-_CALLED_BY_LIBRARIES = (*_STEPS, "map_with_index", "random_map", "flat_map", "forward", "transform", "predict")
 _ATTRIBUTE_TESTS = (("LOAD_GLOBAL", "hasattr"), ("LOAD_GLOBAL", "getattr"))
 _FIRST_IN_PLACE_OPERATOR = 13
 _ADDITIONS = (0, 10, 13, 23)  # +, -, += and -=
@@ -79,9 +78,8 @@ def find_hidden_state(found: Fingerprint) -> HiddenState:
             state.memoising.append(wrapped.__code__)
     uses: dict[tuple[int, str], list[_Use]] = defaultdict(list)
     receivers = _receivers(found)
-    for function in found.functions:
-        if function in receivers and _only_starts_steps(function, found):
-            continue
+    unreached = _starting_the_step(found) & receivers.keys() if receivers else set()
+    for function in filterfalse(unreached.__contains__, found.functions):
         for scope in scopes(function.__code__):
             for place, use in _uses_in(function, scope, receivers.get(function, Unbound)):
                 uses[place].append(use)
@@ -152,15 +150,17 @@ def _receivers(found: Fingerprint) -> dict[FunctionType, Any]:
     return receivers
 
 
-def _only_starts_steps(method: FunctionType, found: Fingerprint) -> bool:
-    """As a data module's `setup` does: it hands another method to `map`, and no call of that comes back to it."""
-    name, attributes = method.__name__, summarise(method.__code__).attributes
-    if attributes.isdisjoint(_STEPS) or name.startswith("__") or name in _CALLED_BY_LIBRARIES:
-        return False
-    summaries = (summarise(each.__code__) for each in found.functions if each is not method)
-    is_named = any(name in each.attributes | each.strings for each in summaries)
-    is_handed_over = any(type(each) is MethodType and each.__func__ is method for _, each in found.instances)
-    return not (is_named or is_handed_over)
+def _starting_the_step(found: Fingerprint) -> set[FunctionType]:
+    """Methods such as a data module's `setup`, which are calling `map` now, and to which no call comes back."""
+    running = {frame.f_code for frame, _ in walk_stack(None)}
+    others = [summarise(each.__code__) for each in found.functions if each.__code__ not in running]
+    named = {name for summary in others for name in summary.attributes | summary.strings}
+    handed_over = [each.__func__ for _, each in found.instances if type(each) is MethodType]
+    return {
+        each
+        for each in found.functions
+        if each.__code__ in running and each.__name__ not in {"__call__", *named} and each not in handed_over
+    }
 
 
 def _uses_in(function: FunctionType, scope: Scope, receiver: Any) -> Iterator[tuple[tuple[int, str], _Use]]:

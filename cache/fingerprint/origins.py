@@ -12,10 +12,15 @@ from typing import Any
 from oncemap.cache.digest import digest_bytes, digest_stream
 
 PYTHON = f"python {sys.version_info.major}.{sys.version_info.minor}"
-# These wrap users' functions, and so are in keys: by their module, their name and this version. Raise it only where
-# their results change.
-_WRAPPERS = re.compile(r"oncemap\.(steps\.|api\.(mapping|elements|ordering)|dataset_dict|transforms|adapters|nests)")
-_WRAPPERS_VERSION = "0.1.0"
+# These wrap users' functions, or are often captured by them, and so are in keys: by their module, their name and such
+# a version. Raise it only where their results change.
+_HELD_VERSIONS = [
+    (
+        re.compile(r"oncemap\.(steps\.|api\.(mapping|elements|ordering)|dataset_dict|transforms|adapters|nests)"),
+        "0.1.0",
+    ),
+    (re.compile(r"oncemap\.values\.features"), "0.5.0"),
+]
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _NAME_IN_PATH = re.compile(r"[/\\]([^/\\.]+)")
 _LIBRARY_FOLDER = re.compile(r"[/\\](site|dist)-packages[/\\]")
@@ -31,7 +36,8 @@ def library_version(module_name: str | None) -> str | None:
         return None
     top = module_name.partition(".")[0]
     if top == "oncemap":
-        return f"oncemap {_WRAPPERS_VERSION if _WRAPPERS.match(module_name) else sys.modules[top].__version__}"
+        held = (version for modules, version in _HELD_VERSIONS if modules.match(module_name))
+        return f"oncemap {next(held, sys.modules[top].__version__)}"
     location = _nearest_location(module_name)
     if location is None:
         built_in = top in sys.stdlib_module_names or top in sys.builtin_module_names

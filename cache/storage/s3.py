@@ -16,12 +16,6 @@ from oncemap.cache.storage.requests import MAX_CONNECTIONS, request
 
 _MAX_SMALL_PARTS = 64
 _BEFORE_WILDCARD = re.compile(r"[^*?\[]*")
-# What botocore reads once, as a client is made.
-_CLIENT_VARIABLES = [
-    f"AWS_{name}"
-    for name in """ACCESS_KEY_ID SECRET_ACCESS_KEY SESSION_TOKEN PROFILE ENDPOINT_URL ENDPOINT_URL_S3 DEFAULT_REGION
-    REGION CONFIG_FILE SHARED_CREDENTIALS_FILE ROLE_ARN""".split()  # noqa: SIM905
-]
 
 _clients: dict[tuple[object, ...], Any] = {}
 
@@ -33,19 +27,22 @@ class S3Storage(RemoteStorage):
         return {"_options": self._options}
 
     def _resolve(self, url: str) -> tuple[Any, str]:
-        connected, setting = self._connected, (os.getpid(), *map(os.environ.get, _CLIENT_VARIABLES))
+        # botocore reads these once, as a client is made.
+        variables = sorted((name, os.environ.get(name)) for name in list(os.environ) if name.startswith("AWS_"))
+        connected, setting = self._connected, (os.getpid(), *variables)
         if connected[0] != setting:
             connected = self._connected = setting, self._client(setting)
         return connected[1], url.partition("://")[2]
 
     def _client(self, setting: tuple[object, ...]) -> Any:
+        from fsspec.config import conf
         from fsspec.utils import tokenize
         from s3fs import S3FileSystem
 
         # fsspec would share a client between equal arguments, whatever the variables have become.
         options = {**self._options, **self._options.get("s3", {})}
         options.pop("s3", None)
-        if (key := (*setting, tokenize(sorted(options.items())))) not in _clients:
+        if (key := (*setting, tokenize(sorted(options.items()), conf.get("s3"), conf.get("s3a")))) not in _clients:
             # botocore's own retries wait for up to a second after a first failure.
             config = {"max_pool_connections": MAX_CONNECTIONS, "retries": {"total_max_attempts": 1}}
             # botocore adds to what it is given.

@@ -147,7 +147,8 @@ def batch_change(inputs: Inputs, batch: Mapping[str, Any] | None, output: Any) -
             found = type(values).__name__
             message = f"With batched=True each value must be a list or an array, but {name!r} is of type {found}."
             raise BadOutputError(TypeError(message))
-        if name in returned or not inputs.is_same(name, values):
+        # Another batch may come back with fewer rows, and the two are stored together.
+        if name in returned or output is batch or not inputs.is_same(name, values):
             columns[name] = _new_column(name, values, name in returned, inputs, is_batch=True)
     lengths = {name: len(new.values) for name, new in columns.items() if new.fate != "dropped"}
     if any(length != count for length in lengths.values()):

@@ -19,7 +19,7 @@ from oncemap.values.cast import cast
 from oncemap.values.convert import conform, rebuild_list, to_values
 from oncemap.values.encode import to_array
 from oncemap.values.features import feature_of
-from oncemap.values.types import JSON, exported_type, is_json, is_list
+from oncemap.values.types import exported_type, is_list
 
 _RUN_ROWS = 16_384
 OPTIONS = RunOptions(min_run_rows=_RUN_ROWS, max_run_rows=_RUN_ROWS)
@@ -134,10 +134,8 @@ class Relabelling(Casting):
         array = conform(array, exported_type(array.type))
         if is_list(array.type):
             return rebuild_list(array, target, self._numbered)
-        encoded = (array.storage if is_json(array.type) else array).dictionary_encode("encode")
-        distinct = (
-            pa.ExtensionArray.from_storage(JSON, encoded.dictionary) if is_json(array.type) else encoded.dictionary
-        )
+        encoded = getattr(array, "storage", array).dictionary_encode("encode")
+        distinct = array.type.wrap_array(encoded.dictionary) if hasattr(array, "storage") else encoded.dictionary
         numbers = [self._by_text.get(_text_of(value)) for value in to_values(distinct)]
         return conform(to_array(numbers), target).take(encoded.indices)
 

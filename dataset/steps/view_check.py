@@ -8,7 +8,7 @@ from functools import cached_property
 
 from oncemap.cache.inputs import ABSENT, Input
 from oncemap.cluster.choose import starts_on_ray
-from oncemap.cluster.connection import connect
+from oncemap.cluster.connection import connect, ships_its_folder
 from oncemap.cluster.surroundings import SET_BY_RAY
 from oncemap.cluster.work import Placement
 
@@ -32,11 +32,14 @@ class ViewCheck:
                         f"{self._step_name} read the variable {item.name}, which is set here but not on a worker. "
                         f"Workers get those that the code names. Pass depends_on=[{item.name!r}] to send it."
                     )
-            elif (item.digest == ABSENT or item.kind == "folder") and self._is_ours(item.name) and not item.holds():
+            elif self._may_lack(item) and self._is_ours(item.name) and not item.holds():
                 raise RuntimeError(
                     f"{self._step_name} looked at {item.name!r}, but a worker does not have this program's working "
                     "folder. Give a path that all nodes share, or read it before the step."
                 )
+
+    def _may_lack(self, item: Input) -> bool:
+        return item.digest == ABSENT or (item.kind == "folder" and not ships_its_folder())
 
     def _is_ours(self, path: str) -> bool:
         """Whether it is a relative path, at which nothing has changed since the step began."""

@@ -22,7 +22,7 @@ IMAGE_EXTENSIONS = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".
 AUDIO_EXTENSIONS = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aif", ".aiff", ".au", ".caf")
 
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
-_MAX_CHANNELS = 8
+_FEW_CHANNELS = 8
 
 
 class UndecodableError(ValueError):
@@ -106,7 +106,7 @@ class Audio:
         """It takes a dict of array and sampling_rate."""
         samples, stream = np.asarray(value["array"], np.float32), io.BytesIO()
         # soundfile has a row for each frame, and most other libraries one for each channel.
-        samples = samples if samples.ndim == 2 and len(samples) > _MAX_CHANNELS >= samples.shape[1] else samples.T
+        samples = samples if samples.ndim == 2 and len(samples) > max(samples.shape[1], _FEW_CHANNELS) else samples.T
         # Unlike WAV, AU has no time of writing in its header.
         _library("soundfile", "audio").write(stream, samples, value["sampling_rate"], "FLOAT", format="AU")
         return stream.getvalue()

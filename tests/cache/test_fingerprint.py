@@ -327,3 +327,10 @@ def test_running_a_partial_leaves_its_fingerprint_alone():
     function = lambda row: {"v": add(row["n"])}  # noqa: E731
     before = fingerprint(function)
     assert DS.map(function)["v"] == [1, 2] and fingerprint(function) == before
+
+
+def test_captured_labels_keep_their_key_in_another_release(monkeypatch):
+    labels = oncemap.ClassLabel(names=["a", "b"])
+    before = fingerprint(lambda row: labels.str2int(row["name"]))
+    monkeypatch.setattr(oncemap, "__version__", "99")
+    assert fingerprint(lambda row: labels.str2int(row["name"])) == before

@@ -47,6 +47,13 @@ def strip_and_split(batch):
     return {"word": [word for text in batch["text"] for word in text.split()]}
 
 
+def drop_in_place(batch):
+    kept = [at for at, n in enumerate(batch["n"]) if n != 3]
+    for name in list(batch):
+        batch[name] = [batch[name][at] for at in kept]
+    return batch
+
+
 async def fetch(row):
     return {"m": row["n"] * 2}
 
@@ -87,6 +94,7 @@ MAPS = {
         strip_and_split,
         {"batched": True, "batch_size": 2, "remove_columns": ["n", "text", "tags"]},
     ),
+    "fewer rows in one batch, in place": (drop_in_place, {"batched": True, "batch_size": 2}),
     "fewer rows": (lambda batch: {name: batch[name][:1] for name in batch}, {"batched": True, "batch_size": 3}),
     "table": (lambda batch: pa.table({"k": batch["n"][:1]}), {"batched": True, "batch_size": 4}),
     "not nullable": (lambda row: {"m": 1}, {"disable_nullable": True}),

@@ -449,13 +449,16 @@ def test_what_a_data_module_sets_up_is_no_carried_state(ds):
             self.count = getattr(self, "count", 0) + len(pa.array([1]).filter([True]))
             return {"v": self.count}
 
+        __call__ = number
+
     class Plain:
         setup, convert = Module.setup, Module.convert
 
     with warnings.catch_warnings(action="error", category=UserWarning):
         assert Plain().setup(ds) == ["word", "size"]
-    with pytest.warns(UserWarning, match="carries `count`"):
-        assert ds.map(Module().number)["v"] == list(range(1, 9))
+    for function in (Module().number, Module()):
+        with pytest.warns(UserWarning, match="carries `count`"):
+            assert ds.map(function)["v"] == list(range(1, 9))
 
 
 def test_a_function_may_change_its_own_folder_and_variables(ds, tmp_path, monkeypatch):

@@ -186,6 +186,7 @@ def test_uuids_go_through_every_kind_of_step(tmp_path):
     assert doubled["id"] == ids * 2
     assert doubled.drop_duplicates("id").sort("id")["id"] == [ids[1], ids[0]]
     assert ds.cast_column("id", oncemap.Value("string"))["id"] == list(map(str, ids))
+    assert ds.class_encode_column("id")["id"] == [1, 0, 0]
     ds.to_csv(tmp_path / "out.csv")
     assert Dataset.from_csv(tmp_path / "out.csv")["id"] == list(map(str, ids))
 

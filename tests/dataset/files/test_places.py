@@ -5,6 +5,7 @@ import os
 import zipfile
 from pathlib import Path
 
+import fsspec.config
 import PIL.Image
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -308,6 +309,14 @@ def test_a_change_of_the_aws_variables_takes_effect(bucket, proxy, monkeypatch):
     ds = Dataset.from_dict({"n": [1]})
     ds.write_json(f"{bucket}/first")
     monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.options["endpoint_url"])
+    ds.write_json(f"{bucket}/second")
+    assert "second/part" in str(proxy.set())
+
+
+def test_a_change_of_fsspecs_settings_takes_effect(bucket, proxy, monkeypatch):
+    ds = Dataset.from_dict({"n": [1]})
+    ds.write_json(f"{bucket}/first")
+    monkeypatch.setitem(fsspec.config.conf, "s3", proxy.options)
     ds.write_json(f"{bucket}/second")
     assert "second/part" in str(proxy.set())
 
