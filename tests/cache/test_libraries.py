@@ -1,5 +1,7 @@
 """Objects of libraries that pickle refuses, or pickles otherwise in each process."""
 
+from importlib.util import find_spec
+
 import numpy as np
 import pytest
 from scipy.stats import norm
@@ -79,16 +81,22 @@ JOB = """
 import oncemap, warnings
 warnings.filterwarnings("error", "map")
 ds = oncemap.Dataset.from_dict({"n": [1, 2]}).map(lambda row: {"v": f(row["n"])})
-assert ds["v"] == [f(1), f(2)]
-print(ds.stats()[-1].rows_computed)
+print(ds["v"] == [f(1), f(2)], ds.stats()[-1].rows_computed)
 """
 
 
-@pytest.mark.parametrize("name", OBJECTS)
-def test_it_is_reused_by_another_process_until_it_changes(name, tmp_path):
-    pytest.importorskip(name.partition(":")[0])
-    runs = [run_script(f"K = {k}{OBJECTS[name]}{JOB}", tmp_path) for k in (1, 1, 2)]
-    assert [int(run.stdout) for run in runs] == [2, 0, 2]
+def test_each_is_reused_by_another_process_until_it_changes(tmp_path):
+    """All in one script, since importing the libraries takes most of the time."""
+    names = [name for name in OBJECTS if find_spec(name.partition(":")[0])]
+
+    def outcomes(*values):
+        sources = [f"K = {k}{OBJECTS[name]}{JOB}" for k in values for name in names]
+        script = f"for source in {sources!r}: exec(source, {{'__name__': '__main__'}})"
+        return run_script(script, tmp_path).stdout.splitlines()
+
+    lines = outcomes(1) + outcomes(1, 2)
+    found = {name: lines[at :: len(names)] for at, name in enumerate(names)}
+    assert found == {name: ["True 2", "True 0", "True 2"] for name in names} != {}
 
 
 @pytest.mark.parametrize("is_bound", [False, True])
