@@ -120,7 +120,8 @@ def _store_column(name: str, changes: Sequence[Change], cache: Cache | None) -> 
         change.columns.get(name) or NewColumn(pa.nulls(change.rows_out), False, present=[False] * change.rows_out)
         for change in changes
     ]
-    values = join([narrow_by_name(name, part.values) for part in parts])
+    # Unchanged values keep their type, as they would in a piece of their own.
+    values = join([part.values if part.fate == "same" else narrow_by_name(name, part.values) for part in parts])
     present = None
     if any(part.present for part in parts):
         present = _store_flags([part.present or [True] * len(part.values) for part in parts], cache)

@@ -151,3 +151,19 @@ def test_writing_replaces_data_only_when_asked(tmp_path):
 def test_an_empty_dataset_is_written_with_its_columns(tmp_path):
     Dataset.from_list(ROWS).filter(lambda row: False).write_parquet(tmp_path / "out")
     assert load_dataset("parquet", data_files=tmp_path / "out", split="train").shape == (0, 1)
+
+
+@pytest.mark.parametrize("rows_kept", [1, 2])
+def test_the_type_of_a_column_edited_in_some_batches_does_not_follow_the_cut(rows_kept):
+    def edit(batch):
+        if batch["input_ids"][0] == [0]:
+            batch["input_ids"] = [[7]] * rows_kept
+        return batch
+
+    def ids(*numbers):
+        return oncemap.Dataset.from_arrow(pa.table({"input_ids": [[n] for n in numbers]}))
+
+    options = {"batched": True, "batch_size": 2, "try_original_type": False}
+    cuts = [ids(0, 1, 2, 3, 0, 1, 2, 3), oncemap.concatenate_datasets([ids(0, 1), ids(2, 3)] * 2)]
+    whole, apart = (ds.map(edit, **options) for ds in cuts)
+    assert (whole.features, whole.to_list()) == (apart.features, apart.to_list())
