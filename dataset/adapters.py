@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,8 @@ import numpy as np
 
 from oncemap import nests
 from oncemap.values.window import Window
+
+_UNCHANGEABLE = (int, float, str, bytes, type(None), np.number)
 
 
 @dataclass
@@ -18,7 +21,8 @@ class Scanner:
 
     def __call__(self, element: Any) -> Any:
         self.state, result = self.function(self.state, element)
-        return result
+        # The result may be a part of a state that the next call changes in place.
+        return result if isinstance(self.state, _UNCHANGEABLE) else deepcopy(result)
 
 
 def key_of_element(key_func: Callable[[Any], Any], element: Any) -> Any:

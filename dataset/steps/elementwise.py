@@ -10,7 +10,6 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 
-from oncemap.adapters import Scanner
 from oncemap.elements import ELEMENT
 from oncemap.formats import Format
 from oncemap.nests import listed
@@ -48,7 +47,7 @@ class ElementCalling:
             self,
             may_unpack=self.may_unpack and _takes_more_than(function.callable, 1 + extras),
             is_async=is_async(function.callable),
-            reuses_output=bool(function.state.carried) or isinstance(function.callable, Scanner),
+            reuses_output=bool(function.state.carried),
         )
         reads = None
         if not self.merges_dicts and self.index != "first":
